@@ -1,0 +1,1 @@
+"""A torch.compile backend that fuses memory-bound operators into Triton kernels."""

@@ -1,0 +1,184 @@
+"""Writes the host program: straight-line Python that allocates, launches, calls ATen and frees.
+
+FX names are lower case, so the names that this module brings in are capitalised.
+"""
+
+import math
+import re
+import sys
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torchfuser.codegen.kernel import Kernel
+from torchfuser.codegen.plan import Launch, Plan, comment
+from torchfuser.ir.sizes import size_text
+from torchfuser.ir.tensor import Call, CallKind, Graph, HostValue, Tensor, View
+
+_PRELUDE = """\
+# The runtime provides Empty, View, Traced, CurrentStream, Constants and the kernels.
+import math
+import torch
+"""
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    source: str
+    kernels: tuple[Kernel, ...]
+    constants: tuple[Any, ...]  # arguments that have no source text: tensors, subgraphs
+
+
+def write_host_program(plan: Plan) -> HostProgram:
+    return _HostWriter(plan).write()
+
+
+def write_measure(graph: Graph) -> str:
+    """A function from the arguments of a call to the values of the graph's symbols."""
+    used = set(re.findall(r"\w+", " ".join(graph.bindings.values())))
+    lines = [f"{tensor.name} = Args[{n}]" for n, tensor in enumerate(graph.inputs) if tensor.name in used]
+    lines += [f"{name} = {source}" for name, source in graph.bindings.items()]
+    return _function("measure", [*lines, f"return {_tuple(list(graph.bindings))}"], _PRELUDE)
+
+
+def _function(name: str, lines: list[str], prelude: str) -> str:
+    return f"{prelude}\n\ndef {name}(Args):\n" + "".join(f"    {line}\n" for line in lines)
+
+
+def _tuple(items: list[str]) -> str:
+    return f"({', '.join(items)}{',' * (len(items) == 1)})"
+
+
+class _HostWriter:
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.graph = plan, plan.graph
+        self.lines: list[str] = []
+        self.constants: list[Any] = []
+        self.functions: dict[str, str] = {}
+        self.names: dict[Tensor, str] = {tensor: tensor.name for tensor in self.graph.inputs}  # those that exist
+        self.scratch: Counter[str] = Counter()
+
+        self.last_use: dict[Tensor, int] = {t: n for n, step in enumerate(plan.steps) for t in step.reads}
+        self.last_use |= dict.fromkeys(self.graph.returned, len(plan.steps))
+        # Tensors whose strides something here depends on. A backward pass depends on those of outputs.
+        calls = [step for step in plan.steps if isinstance(step, Call)]
+        views = [leaf for leaf in tree_leaves([(c.args, c.kwargs) for c in calls] + self.graph.outputs) if isinstance(leaf, View)]
+        self.addressed = {t for launch in plan.launches for t in launch.invocation.tensors}
+        self.addressed |= {view.tensor for view in views if view != view.tensor.view}
+
+    def write(self) -> HostProgram:
+        graph, steps = self.graph, self.plan.steps
+        if graph.inputs:
+            self.lines += [f"{_tuple([tensor.name for tensor in graph.inputs])[1:-1]} = Args", "Args.clear()"]
+        self.lines += [f"{name} = {source}" for name, source in graph.bindings.items()]
+        self.lines += ["Stream = CurrentStream()"] * bool(self.plan.launches)
+        for tensor, constant in graph.constants.items():
+            self.names[tensor] = self._constant(constant)
+        for tensor in graph.unchecked:
+            self._conform(tensor)
+        self._free([tensor for tensor in graph.inputs if tensor not in self.last_use and tensor.shape])
+
+        for number, step in enumerate(steps):
+            if isinstance(step, Launch):
+                self._launch(step)
+            else:
+                self._call(step)
+            self._free([t for t in dict.fromkeys(step.reads) if self.last_use[t] == number and t not in graph.constants])
+        self.lines.append(f"return {self._text(graph.outputs)}")
+
+        modules = sorted({path.split(".")[0] for path in self.functions} - {"torch", "math"})
+        prelude = _PRELUDE + "".join(f"import {module}\n" for module in modules)
+        prelude += "\n" * bool(self.functions) + "".join(f"{name} = {path}\n" for path, name in self.functions.items())
+        kernels = tuple(dict.fromkeys(launch.kernel for launch in self.plan.launches))
+        return HostProgram(_function("run", self.lines, prelude), kernels, tuple(self.constants))
+
+    def _free(self, tensors: list[Tensor]) -> None:
+        if tensors:
+            self.lines.append("del " + ", ".join(self.names[tensor] for tensor in tensors))
+
+    def _layout(self, value: Tensor | View) -> str:
+        return f"{self._text(value.shape)}, {self._text(value.strides)}"
+
+    def _name(self, tensor: Tensor) -> str:
+        """Memory is allocated where it is first needed."""
+        if tensor not in self.names:
+            self.scratch[tensor.name] += 1
+            self.names[tensor] = tensor.name + f"__again{self.scratch[tensor.name]}" * (self.scratch[tensor.name] > 1)
+            self.lines.append(f"{self.names[tensor]} = Empty({self._layout(tensor)}, {tensor.dtype})")
+        return self.names[tensor]
+
+    def _conform(self, tensor: Tensor) -> None:
+        if tensor.shape and (tensor in self.addressed or self.last_use.get(tensor) == len(self.plan.steps)):
+            strict = ", True" if tensor in self.addressed else ""
+            self.lines.append(f"{tensor.name} = Traced({tensor.name}, {self._layout(tensor)}, {tensor.dtype}{strict})")
+
+    def _launch(self, launch: Launch) -> None:
+        invocation = launch.invocation
+        tensors = _tuple([self._name(tensor) for tensor in invocation.tensors])
+        sources = [number.source for number in invocation.numbers]
+        numbers = _tuple([f"{self._name(s)}.item()" if isinstance(s, Tensor) else self._text(s) for s in sources])
+        self.lines.append(f"{launch.kernel.name}(Stream, {size_text(invocation.programs)}, {tensors}, {numbers})")
+
+    def _call(self, call: Call) -> None:
+        args = [self._text(arg) for arg in call.args]
+        named = all(name.isidentifier() and name != "from" for name in call.kwargs)
+        args += [f"{k}={self._text(v)}" for k, v in call.kwargs.items()] if named else [f"**{self._text(call.kwargs)}"]
+        if call.kind is CallKind.FALLBACK:
+            self.lines.append(comment(f"fallback: {call.reason}").rstrip())
+        expression, name = f"{self._function(call.target)}({', '.join(args)})", call.origin.node
+
+        mentioned = set(re.findall(r"\w+", " ".join(call.bindings.values())))
+        results = [(path, t) for path, t in call.results if t in self.last_use or t.name in mentioned]
+        self.names |= {tensor: tensor.name for _, tensor in results}
+        self.lines.append(f"{name} = {expression}" if results else expression)
+        if results and results[0][0]:
+            self.lines += [*(f"{tensor.name} = {name}{path}" for path, tensor in results), f"del {name}"]
+        self.lines += [f"{symbol} = {source}" for symbol, source in call.bindings.items()]
+        for _, tensor in results:
+            self._conform(tensor)
+
+    def _function(self, target: Any) -> str:
+        name, module = getattr(target, "__name__", ""), getattr(target, "__module__", "")
+        if isinstance(target, torch._ops.OpOverload) and all(part.isidentifier() for part in str(target).split(".")):
+            path = f"torch.ops.{target}"
+        elif isinstance(target, torch._ops.HigherOrderOperator) and getattr(torch.ops.higher_order, name, None) is target:
+            path = f"torch.ops.higher_order.{name}"
+        elif module != "__main__" and getattr(sys.modules.get(module), name, None) is target:
+            path = f"{module}.{name}"
+        else:
+            return self._constant(target)
+        alias = "_".join(path.removeprefix("torch.ops.").removesuffix(".default").split("."))
+        return self.functions.setdefault(path, f"Op{len(self.functions)}_{alias}")
+
+    def _constant(self, value: Any) -> str:
+        self.constants.append(value)
+        return f"Constants[{len(self.constants) - 1}]"
+
+    def _text(self, value: Any) -> str:
+        match value:
+            case View(tensor=tensor):
+                name = self._name(tensor)
+                return name if value is tensor.view else f"View({name}, {self._layout(value)}, {size_text(value.offset)})"
+            case HostValue():
+                return value.source
+            case sympy.Expr():
+                return size_text(value)
+            case float() if not math.isfinite(value):
+                return f'float("{value}")'
+            case None | torch.dtype() | torch.layout() | torch.memory_format():
+                return str(value)
+            case torch.device():
+                return f"torch.{value!r}"
+            case list():
+                return f"[{', '.join(map(self._text, value))}]"
+            case tuple():
+                return _tuple(list(map(self._text, value)))
+            case dict():
+                return "{" + ", ".join(f"{self._text(k)}: {self._text(v)}" for k, v in value.items()) + "}"
+            case torch._ops.OperatorBase():
+                return self._function(value)
+        return repr(value) if type(value) in (bool, int, float, str) else self._constant(value)

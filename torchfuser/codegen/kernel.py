@@ -1,0 +1,103 @@
+"""Assembles the Triton module of one launch, from one loop nest or from several side by side."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+
+from torchfuser.codegen import triton_ops
+from torchfuser.codegen.parameters import Assumption, Number
+from torchfuser.codegen.triton_writer import TritonWriter
+from torchfuser.ir.nest import LoopNest
+from torchfuser.ir.sizes import Size, tidy
+from torchfuser.ir.target import Example
+from torchfuser.ir.tensor import Tensor
+from torchfuser.ir.verify import verify
+
+# Ops that say little about what a kernel is for, and so name it last.
+_PLAIN_OPS = frozenset("to_copy clone copy add sub mul div full where convert_element_type scalar_tensor".split())
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """All that is needed to compile or interpret a kernel. Equal kernels are compiled once."""
+
+    name: str
+    code: str
+    pointers: tuple[torch.dtype, ...]
+    numbers: tuple[tuple[torch.dtype, int], ...]  # each with a factor that it is known to have
+    warps: int
+    overread: tuple[int, ...]  # the pointers that are read up to the next 16-byte boundary
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A kernel with the arguments that the host passes it."""
+
+    kernel: Kernel
+    tensors: tuple[Tensor, ...]
+    numbers: tuple[Number, ...]
+    programs: Size
+    assumptions: tuple[Assumption, ...]
+
+
+def generate(nests: Sequence[LoopNest], ops: Sequence[str], example: Example) -> Invocation:
+    for nest in nests:
+        verify(nest)
+    writers = [TritonWriter(nest, example) for nest in nests]
+    ends = [tidy(end) for end in accumulate(nest.tiling.programs for nest in nests)]
+    if len(writers) == 1:
+        tensors, numbers = writers[0].parameters.tensors, writers[0].parameters.numbers
+        sections, body = [], writers[0].lines
+    else:
+        tensors, numbers, sections, body = _side_by_side(writers, ends)
+
+    helpers = [triton_ops.HELPERS[name] for name in sorted(set().union(*(writer.helpers for writer in writers)))]
+    starts = ["    program = tl.program_id(0)"] * any(re.search(r"\bprogram\b", line) for line in body)
+    signature = ", ".join([*tensors.values(), *numbers.values()])
+    entry = f"({signature}):\n" + "".join(f"{line}\n" for line in starts + body)
+    types = tuple(tensor.dtype for tensor in tensors), tuple((number.dtype, number.multiple_of) for number in numbers)
+
+    warps = nests[0].tiling.warps
+    digest = hashlib.sha256(repr((sections, entry, types, warps)).encode()).hexdigest()[:6]
+    name = "_".join(["fused", *_telling(ops), digest])
+    code = "\n\n@triton.jit\n".join([triton_ops.PRELUDE, *helpers, *sections, f"def {name}{entry}"])
+    overread = {tensor for nest in nests for tensor in nest.predicates.overread}
+    kernel = Kernel(name, code, *types, warps, tuple(n for n, tensor in enumerate(tensors) if tensor in overread))
+    assumptions = tuple(dict.fromkeys(a for writer in writers for a in writer.parameters.assumptions))
+    return Invocation(kernel, tuple(tensors), tuple(numbers), ends[-1], assumptions)
+
+
+def _telling(ops: Sequence[str]) -> list[str]:
+    words = [re.sub(r"[^a-z0-9]+", "_", op.lower()).strip("_").removeprefix("native_")[:32] for op in ops]
+    return sorted(dict.fromkeys(filter(None, words)), key=lambda word: word in _PLAIN_OPS)[:3]
+
+
+def _side_by_side(
+    writers: list[TritonWriter], ends: list[Size]
+) -> tuple[dict[Tensor, str], dict[Number, str], list[str], list[str]]:
+    """Each nest becomes a function, and a binary search on the program's number picks one."""
+    every = dict.fromkeys(tensor for writer in writers for tensor in writer.parameters.tensors)
+    tensors = {tensor: f"tensor{n}" for n, tensor in enumerate(every)}
+    numbers: dict[Number, str] = {}
+    functions: dict[str, str] = {}
+    argument = lambda number: numbers.setdefault(number, f"number{len(numbers)}")
+    boundary = lambda size: str(size) if type(size) is int else argument(Number(size, torch.int32))
+
+    def dispatch(first: int, last: int, indent: str) -> list[str]:
+        if first < last:
+            middle, deeper = (first + last) // 2, indent + "    "
+            test = f"{indent}if program < {boundary(ends[middle])}:"
+            return [test, *dispatch(first, middle, deeper), f"{indent}else:", *dispatch(middle + 1, last, deeper)]
+        own = writers[first].parameters
+        signature = ", ".join(["program", *own.tensors.values(), *own.numbers.values()])
+        text = f"({signature}):\n" + "".join(f"{line}\n" for line in writers[first].lines)
+        program = f"program - {boundary(ends[first - 1])}" if first else "program"
+        args = [program, *(tensors[tensor] for tensor in own.tensors), *map(argument, own.numbers)]
+        return [f"{indent}{functions.setdefault(text, f'section{len(functions)}')}({', '.join(args)})"]
+
+    body = dispatch(0, len(writers) - 1, "    ")
+    return tensors, numbers, [f"def {name}{text}" for text, name in functions.items()], body

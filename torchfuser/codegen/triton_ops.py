@@ -1,0 +1,89 @@
+"""How Triton spells the IR's dtypes, constants and ops. Where its semantics differ from ATen's, the fix is here."""
+
+import math
+
+import torch
+
+from torchfuser.ir.expr import Apply, Const, Reduce
+from torchfuser.ir.printer import INFIX, UNARY, Text, call, infix
+
+PRELUDE = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+
+HELPERS = {
+    # tl.max and tl.min skip NaN.
+    "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
+    "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
+    "multiply": "def multiply(a, b):\n    return a * b\n",
+    "random_word": """def random_word(seed, stream, block, word):
+    low = block.to(tl.uint32)
+    zero = low * 0
+    a, b, c, d = tl.philox(seed, low, (block >> 32).to(tl.uint32), zero + stream, zero)
+    return tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
+""",
+}
+
+_FUNCTIONS = {
+    "where": "tl.where",
+    "fma": "tl.fma",
+    "abs": "tl.abs",
+    "fast_exp": "tl.exp",
+    "fast_exp2": "tl.exp2",
+    "fast_log2": "libdevice.fast_log2f",
+    "fast_div": "libdevice.fast_dividef",
+}
+_ROUNDED_IN_FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}  # / and tl.sqrt are approximate
+
+
+def dtype_text(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+
+
+def typed_constant(constant: Const, shape: str = "[]") -> Text:
+    dtype = constant.dtype
+    if constant.text == "-0.0":  # Triton turns the literal into +0.0
+        text = f"tl.full({shape}, -2147483648, tl.int32).to(tl.float32, bitcast=True)"
+        return Text(text if dtype == torch.float32 else f"{text}.to({dtype_text(dtype)})")
+    if dtype == torch.bfloat16:
+        return Text(f"tl.full({shape}, {_literal(constant)}, tl.float32).to(tl.bfloat16)")
+    return call("tl.full", shape, _literal(constant), dtype_text(dtype))
+
+
+def _literal(constant: Const) -> str:
+    return constant.text if math.isfinite(constant.value) else f'float("{constant.text}")'
+
+
+def bare_constant(constant: Const) -> Text | None:
+    """A plain literal, if Triton is sure to give it the value and dtype that it has."""
+    size = abs(constant.value)
+    if constant.dtype == torch.float32:
+        safe = constant.text != "-0.0" and not 0 < size < 2.0**-126
+    else:
+        safe = constant.dtype in (torch.int32, torch.int64) and size < 2**31
+    return Text(_literal(constant), UNARY) if safe else None
+
+
+def spell_apply(node: Apply, args: list[Text], helpers: set[str]) -> Text:
+    op, operand = node.op, node.args[-1].dtype
+    if op == "cast":
+        return Text(f"{args[0].above(UNARY)}.to({dtype_text(node.dtype)})")
+    if op == "neg":  # -x loses the sign of zero before Triton 3.7
+        return infix("mul", args[0], Text("-1.0")) if operand.is_floating_point else Text("-" + args[0].above(UNARY), UNARY)
+    if op in _ROUNDED_IN_FLOAT32 and operand == torch.float32:
+        return call(_ROUNDED_IN_FLOAT32[op], *args)
+    if op in INFIX:
+        return infix(op, *args)
+    if op in ("maximum", "minimum"):
+        return call(f"tl.{op}", *args, *["tl.PropagateNan.ALL"] * operand.is_floating_point)
+    if op in HELPERS:
+        helpers.add(op)
+        return call(op, *args)
+    return call(_FUNCTIONS.get(op, f"libdevice.{op}"), *args)
+
+
+def spell_reduce(node: Reduce, value: Text, dim: int | None, keep_dims: bool, helpers: set[str]) -> Text:
+    options = ["keep_dims=True"] * keep_dims
+    if node.op == "sum" or (node.op != "prod" and not node.dtype.is_floating_point):
+        return call(f"tl.{node.op}", value, str(dim), *options)
+    helper = {"prod": "multiply", "max": "maximum", "min": "minimum"}[node.op]
+    helpers.add(helper)
+    return call("tl.reduce", value, str(dim), helper, *options)

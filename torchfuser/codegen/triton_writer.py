@@ -1,0 +1,160 @@
+"""Writes one loop nest as the body of a Triton function. Every mask and placement is read, not decided, here."""
+
+from collections.abc import Iterable
+
+import torch
+
+from torchfuser.codegen import triton_ops
+from torchfuser.codegen.parameters import Parameters
+from torchfuser.ir.expr import TRUE, Apply, Const, Expr, Load, Position, Reduce, Scalar
+from torchfuser.ir.index import ZERO, Axis, Lookup
+from torchfuser.ir.nest import Binding, Carry, Lanes, Loop, LoopNest, Store, Transfer, needs
+from torchfuser.ir.node import Node
+from torchfuser.ir.printer import ADD, UNARY, Printer, Text, call, infix
+from torchfuser.ir.sizes import Size
+from torchfuser.ir.target import Example
+
+_TAKES_LITERALS = frozenset("add sub mul div quotient remainder eq ne lt le gt ge where fma maximum minimum".split())
+
+
+class TritonWriter(Printer):
+    """The body expects its program's number in `program`."""
+
+    def __init__(self, nest: LoopNest, example: Example) -> None:
+        super().__init__(nest.body, lambda node: needs(node, nest.tiling, nest.predicates))
+        self.nest, self.tiling, self.predicates = nest, nest.tiling, nest.predicates
+        self.parameters = Parameters(nest, example)
+        self.wide = self.parameters.index_dtype == torch.int64
+        self.helpers: set[str] = set()
+        # An axis of one lane is a scalar, and takes no dimension of the tile.
+        self.dims = sorted({binding.dim for binding in self.tiling.bindings if binding.block > 1})
+        self.loops_left = [statement for statement in nest.body if isinstance(statement, Loop)]
+        self.reloaded: set[Node] = set()
+        self.barrier_due = not set(nest.reads).isdisjoint(nest.writes)
+
+        self.indent = "    "
+        self._locate_program()
+        self.write(nest.body)
+
+    def _locate_program(self) -> None:
+        if self.wide:
+            self.emit("program = program.to(tl.int64)")
+        grid = [binding for binding in self.tiling.bindings if binding.programs != 1]
+        self.part: dict[Axis, Text] = {}
+        rest = Text("program")
+        for binding in reversed(grid):  # neighbouring programs are neighbours along the last axis
+            count = self.size(binding.programs) if binding is not grid[0] else None
+            if len(grid) > 1:
+                self.emit(f"{binding.part.name} = {(infix('remainder', rest, count) if count else rest).source}")
+            self.part[binding.part] = Text(binding.part.name if len(grid) > 1 else "program")
+            rest = infix("quotient", rest, count) if count else rest
+
+    def _first_lane(self, binding: Binding) -> Text | None:
+        part = self.part.get(binding.part)
+        return part and (part if binding.block == 1 else infix("mul", part, Text(str(binding.block))))
+
+    def _tile(self, axes: Iterable[Axis]) -> dict[int, int]:
+        bindings = [self.tiling.binding_of[axis] for axis in axes if axis in self.tiling.binding_of]
+        return {binding.dim: binding.block for binding in bindings if binding.block > 1}
+
+    def _shape(self, axes: Iterable[Axis]) -> str:
+        tile = self._tile(axes)
+        return str([tile.get(dim, 1) for dim in self.dims] if tile else [])
+
+    def size(self, size: Size) -> Text:
+        return Text(str(size), UNARY) if type(size) is int else Text(self.parameters.size(size))
+
+    def axis(self, axis: Axis) -> Text:
+        binding = self.tiling.binding_of.get(axis)
+        if binding is None:
+            return self.part.get(axis) or Text("tl.full([], 0, tl.int32)")
+        start = Text("start") if binding.looped else self._first_lane(binding)
+        if binding.window and axis is binding.axis:
+            lane, shift = self.text[binding.lanes], binding.window.shift
+            value = lane if shift is ZERO else infix("sub", lane, self.text[shift])
+        elif binding.block == 1:
+            index_dtype = triton_ops.dtype_text(self.parameters.index_dtype)
+            value = call("tl.cast", start or "0", index_dtype) if binding.looped or not start else start
+        else:
+            subscript = ", ".join(":" if dim == binding.dim else "None" for dim in self.dims)
+            lanes = f"tl.arange(0, {binding.block})" + ".to(tl.int64)" * self.wide + f"[{subscript}]" * (len(self.dims) > 1)
+            value = infix("add", start, Text(lanes)) if start else Text(lanes)
+        self.emit(f"{axis.name} = {value.source}")
+        return Text(axis.name)
+
+    def initial(self, carry: Carry) -> str:
+        return triton_ops.typed_constant(carry.initial, self._shape(carry.axes)).source
+
+    def loop_header(self, binding: Binding) -> str:
+        start, step = self._first_lane(binding) or Text("0"), binding.programs * binding.block
+        return f"for start in range({start.source}, {self.size(binding.lanes.extent).source}, {step}):"
+
+    def loop(self, loop: Loop) -> None:
+        self.loops_left.remove(loop)
+        super().loop(loop)
+
+    def _address(self, access: Load | Store, transfer: Transfer) -> list[str]:
+        pointer = self.parameters.tensors[access.tensor]
+        address = pointer if transfer.offset is ZERO else f"{pointer} + {self.text[transfer.offset].above(ADD)}"
+        return [address, *([] if transfer.mask is TRUE else [self.text[transfer.mask].source])]
+
+    def _load(self, load: Load) -> Text:
+        (transfer,) = self.predicates.transfers[load]
+        args = self._address(load, transfer)
+        if any(load in loop.body for loop in self.loops_left) and load not in self.nest.body:
+            self.reloaded.add(load)  # ask the L2 to keep it for the next pass
+            args.append('eviction_policy="evict_last"')
+        elif load in self.reloaded and len(load.axes) == len(self.tiling.bindings):
+            args.append('eviction_policy="evict_first"')
+        return call("tl.load", *args)
+
+    def store(self, store: Store) -> None:
+        if self.barrier_due and store.tensor in self.nest.reads:
+            # Threads may hold copies of one lane, and all must have read it before one overwrites it.
+            self.emit("tl.debug_barrier()")
+        for transfer in self.predicates.transfers[store]:
+            address, *mask = self._address(store, transfer)
+            self.emit(call("tl.store", address, self.text[store.value], *mask).source)
+
+    def _operands(self, args: tuple[Expr, ...]) -> list[Text]:
+        """A constant is a plain literal beside an operand that gives it its dtype."""
+        typed = [arg.dtype for arg in args if not isinstance(arg, Const)]
+        bare = lambda arg: isinstance(arg, Const) and arg.dtype in typed and triton_ops.bare_constant(arg)
+        return [bare(arg) or self.text[arg] for arg in args]
+
+    def _lanes(self, lanes: Lanes) -> Text:
+        valid = self.predicates.conditions[lanes]
+        if valid is not TRUE:
+            identity = triton_ops.bare_constant(lanes.identity) or triton_ops.typed_constant(lanes.identity)
+            return call("tl.where", self.text[valid], self.text[lanes.value], identity)
+        if self._tile(lanes.value.axes) == self._tile(lanes.axes):
+            return self.text[lanes.value]
+        return call("tl.broadcast_to", self.text[lanes.value], self._shape(lanes.axes))
+
+    def _reduce(self, node: Reduce) -> Text:
+        reduced, kept = self._tile(node.over), self._tile(node.axes)
+        if not reduced:
+            return self.text[node.value]
+        dim = self.dims.index(*reduced) if kept or len(self.dims) == 1 else None
+        return triton_ops.spell_reduce(node, self.text[node.value], dim, bool(kept), self.helpers)
+
+    def value(self, node: Node) -> Text:
+        match node:
+            case Const():
+                return triton_ops.typed_constant(node)
+            case Scalar():
+                return Text(self.parameters.scalar(node))
+            case Position():
+                return Text(f"{self.text[node.index].above(UNARY)}.to(tl.int64)")
+            case Lookup():
+                self.emit(f'tl.device_assert({self.text[self.predicates.conditions[node]].source}, "index out of range")')
+                return Text(self.text[node.value].above(UNARY) + ".to(tl.int32)" * (not self.wide))
+            case Load():
+                return self._load(node)
+            case Lanes():
+                return self._lanes(node)
+            case Reduce():
+                return self._reduce(node)
+        assert isinstance(node, Apply)
+        args = self._operands(node.args) if node.op in _TAKES_LITERALS else [self.text[arg] for arg in node.args]
+        return triton_ops.spell_apply(node, args, self.helpers)

@@ -1,0 +1,66 @@
+"""The torch.compile backend: Dynamo's graph goes through AOTAutograd, and each aten graph through the pipeline."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch.fx import GraphModule
+from torch.utils._pytree import tree_leaves
+
+from torchfuser.frontend.decompositions import decomposition_table
+from torchfuser.frontend.options import parse_options
+from torchfuser.frontend.pipeline import CompiledGraph, Planner
+from torchfuser.frontend.saving import split_forward_and_backward
+from torchfuser.ir import target
+from torchfuser.runtime.program import interpreting
+
+log = logging.getLogger("torchfuser")
+
+AtenCompiler = Callable[[str, GraphModule, Sequence[Any]], Any]
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    parsed = parse_options(mode, options)
+    device = main_device(module)
+    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
+        _say_once(device.type)
+        return module.forward
+
+    def compile_aten(role: str, aten_module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
+        return CompiledGraph(Planner(aten_module, role, device, target.target_for(device)), parsed)
+
+    return trace(module, example_inputs, compile_aten)
+
+
+def trace(module: GraphModule, example_inputs: Sequence[Any], compile_aten: AtenCompiler) -> Callable[..., Any]:
+    return aot_autograd(
+        fw_compiler=partial(compile_aten, "forward"),
+        bw_compiler=partial(compile_aten, "backward"),
+        inference_compiler=partial(compile_aten, "inference"),
+        decompositions=decomposition_table(),
+        partition_fn=split_forward_and_backward,
+        keep_inference_input_mutations=True,
+    )(module, example_inputs)
+
+
+def main_device(module: GraphModule) -> torch.device:
+    """Where a graph's kernels run: on its first GPU, if it uses one."""
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes])
+    devices = [value.device for value in values if isinstance(value, torch.Tensor)]
+    return min(devices, key=lambda device: (device.type != "cuda", device.type == "cpu"), default=torch.device("cpu"))
+
+
+@cache
+def _say_once(device_type: str) -> None:
+    hint = " Set TRITON_INTERPRET=1 to run them in Triton's interpreter." if device_type == "cpu" else ""
+    log.warning("torchfuser generates kernels for CUDA, so %s tensors run as plain ATen calls.%s", device_type, hint)

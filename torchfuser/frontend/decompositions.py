@@ -1,0 +1,112 @@
+"""Which ops are decomposed while tracing. PyTorch's own rules serve, except where they are slow or unfaithful."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import core_aten_decompositions, get_decompositions
+
+import torchfuser.lowering  # noqa: F401  (fills the registry)
+from torchfuser.lowering.registry import aten, lowering_of
+
+_BORROWED = """
+    _softmax _log_softmax native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_with_update
+    _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward miopen_batch_norm
+    elu hardtanh relu6 log_sigmoid_forward softshrink_backward hardshrink_backward glu rrelu_with_noise_backward
+    special_ndtr frac erfc nan_to_num permute_copy view_copy slice_copy select_copy unbind_copy narrow_copy
+    as_strided_copy diagonal_scatter masked_scatter_backward tril_indices triu_indices logit trace
+""".split()
+
+_KEPT_WHOLE = """
+    _scaled_dot_product_flash_attention_for_cpu baddbmm mv dot vdot _euclidean_dist
+    embedding_dense_backward index_add index_copy col2im unfold_backward max_unpool2d max_unpool3d
+    _unsafe_masked_index_put_accumulate isin
+""".split()
+# The first would decompose only forward, and its gradients come out wrong. The matrix products are the
+# libraries' own. The scatters would become slower scatters.
+
+_OURS: dict[Any, Callable[..., Any]] = {}
+
+
+@cache
+def decomposition_table() -> dict[Any, Callable[..., Any]]:
+    borrowed = get_decompositions([getattr(aten, name) for name in _BORROWED if hasattr(aten, name)])
+    table = {**core_aten_decompositions(), **borrowed}
+    whole = lambda op: lowering_of(op) is not None or op.overloadpacket.__name__ in _KEPT_WHOLE
+    return {op: rule for op, rule in table.items() if not whole(op) or _is_constructor_like(op)} | _OURS
+
+
+def _is_constructor_like(op: Any) -> bool:
+    """These read only their operand's shape. As `full` they no longer make the backward pass save it."""
+    return op.overloadpacket in (aten.zeros_like, aten.ones_like, aten.new_zeros, aten.new_ones, aten.zero)
+
+
+def decomposes(*ops: Any) -> Callable[[Callable[..., Any]], None]:
+    return lambda rule: _OURS.update(dict.fromkeys(ops, rule))
+
+
+@decomposes(aten.full_like.default)
+def full_like(x: Tensor, value: Any, *, memory_format: Any = None, **options: Any) -> Any:
+    """Without the operand, which the backward pass would otherwise keep just for its shape."""
+    if x.layout != torch.strided or options.get("layout") not in (None, torch.strided):
+        return NotImplemented
+    options = {"dtype": options.get("dtype") or x.dtype, "device": options.get("device") or x.device}
+    like = torch.empty_like(x, memory_format=memory_format or torch.preserve_format)
+    if like.is_contiguous():
+        return torch.full(x.shape, value, **options)
+    order = like.dim_order()
+    return torch.full([x.shape[dim] for dim in order], value, **options).permute(*map(order.index, range(x.dim())))
+
+
+@decomposes(aten.split_with_sizes.default)
+def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> Any:
+    """Slices are views that the partitioner recomputes, where it would save each result of a split."""
+    if not all(isinstance(size, int) or size.node.has_hint() for size in sizes):
+        return NotImplemented
+    starts = [sum(sizes[:number]) for number in range(len(sizes))]
+    return [aten.slice(x, dim, start, start + size) for start, size in zip(starts, sizes)]
+
+
+def _keep_mask(x: Tensor, probability: Any) -> Tensor:
+    """Drawn in float32: a bfloat16 draw has too few values to give a small probability."""
+    return torch.rand_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) < probability
+
+
+@decomposes(aten.native_dropout.default)
+def native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    if train is False or p == 0:
+        return x.clone(), torch.ones_like(x, dtype=torch.bool)
+    if not x.is_floating_point():
+        return NotImplemented
+    keep = _keep_mask(x, 1 - p)
+    return (x * keep) * (1 / (1 - p) if p < 1 else 0.0), keep
+
+
+@decomposes(aten.bernoulli.p)
+def bernoulli_with_probability(x: Tensor, p: float, *, generator: Any = None) -> Any:
+    return NotImplemented if generator is not None else _keep_mask(x, p).to(x.dtype)
+
+
+@decomposes(aten.bernoulli.default)
+def bernoulli(p: Tensor, *, generator: Any = None) -> Any:
+    return NotImplemented if generator is not None else _keep_mask(p, p).to(p.dtype)
+
+
+@decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
+def nll_loss_backward(
+    grad: Tensor, x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int, total_weight: Tensor
+) -> Tensor:
+    """A selection by class. Its row factors are gathered once, so nothing else varies along a row."""
+    dim = min(1, x.dim() - 1)
+    counted = target != ignored
+    scale = -(grad / total_weight if reduction == 1 else grad)
+    if weight is not None:
+        scale = scale * weight[torch.where(counted, target, 0).long()]
+    scale = torch.where(counted, scale, 0)
+    classes = torch.arange(x.shape[dim], device=x.device).view([-1] + [1] * (x.dim() - dim - 1))
+    if target.dim() < x.dim():
+        target, scale = target.unsqueeze(dim), scale.unsqueeze(dim)
+    return torch.where(classes == target, scale, 0).contiguous()

@@ -1,0 +1,91 @@
+"""One aten graph through every stage, and the choice among its plans when sizes are dynamic."""
+
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torchfuser.codegen.host import HostProgram, write_host_program, write_measure
+from torchfuser.codegen.plan import Plan, make_plan
+from torchfuser.debug.dump import Dump
+from torchfuser.frontend.cleanup import clean_up
+from torchfuser.frontend.options import Options
+from torchfuser.ir.target import Example, Target
+from torchfuser.lowering.graph import lower
+from torchfuser.runtime.loader import execute
+from torchfuser.runtime.program import Runnable, link
+from torchfuser.schedule.context import Context
+from torchfuser.schedule.partition import partition
+
+MOST_REMEMBERED_SIZES = 4096
+
+
+class Planner:
+    """The stages that do not depend on the values of sizes run once, here."""
+
+    def __init__(self, module: GraphModule, role: str, device: torch.device, target: Target) -> None:
+        self.target, self.dump = target, Dump(role)
+        self.dump.traced(module)
+        clean_up(module.graph)
+        self.graph = lower(module, device)
+        self.partitioned = partition(self.graph)
+        self.dump.partitioned(module, self.partitioned)
+
+    def plan(self, example: Example) -> tuple[Plan, HostProgram]:
+        plan = make_plan(self.graph, self.partitioned, Context(self.target, example))
+        program = write_host_program(plan)
+        self.dump.planned(plan, program)
+        return plan, program
+
+
+@dataclass(frozen=True)
+class _Variant:
+    run: Runnable
+    valid: Any  # compiled conditions on the symbols
+    suited: Any
+
+    def holds(self, condition: Any, values: Mapping[str, int]) -> bool:
+        return eval(condition, {}, values)
+
+
+class CompiledGraph:
+    """What AOTAutograd calls. Sizes that no plan suits get a new plan, with no Dynamo recompile."""
+
+    def __init__(self, planner: Planner, options: Options) -> None:
+        self._boxed_call = True
+        self.planner, self.options = planner, options
+        self.variants: list[_Variant] = []
+        self.chosen: dict[tuple[Any, ...], Runnable] = {}
+        self.lock = threading.Lock()
+        self.measure = execute(write_measure(planner.graph), {})["measure"]
+        if not planner.graph.bindings:
+            self._choose(())
+
+    def __call__(self, args: list[Any]) -> Any:
+        sizes = self.measure(args)
+        return (self.chosen.get(sizes) or self._choose(sizes))(args)
+
+    def _choose(self, sizes: tuple[Any, ...]) -> Runnable:
+        values = dict(zip(self.planner.graph.bindings, sizes))
+        with self.lock:
+            valid = [variant for variant in self.variants if variant.holds(variant.valid, values)]
+            suited = [variant for variant in valid if variant.holds(variant.suited, values)]
+            last_chance = len(self.variants) >= self.options.max_plans - 1
+            if not suited and not (last_chance and valid):
+                self.variants.append(self._variant(Example(values, general=last_chance and bool(values))))
+                suited = self.variants[-1:]
+            if len(self.chosen) >= MOST_REMEMBERED_SIZES:
+                self.chosen.clear()
+            run = self.chosen[sizes] = (suited or valid)[0].run
+        return run
+
+    def _variant(self, example: Example) -> _Variant:
+        plan, program = self.planner.plan(example)
+        sources = [[a.source for a in plan.assumptions if a.required is required] for required in (True, False)]
+        if example.general:
+            sources[1] = ["False"]  # any plan made for these sizes is better
+        valid, suited = (compile(" and ".join(parts) or "True", "<assumptions>", "eval") for parts in sources)
+        return _Variant(link(program, plan.graph.device, self.planner.target.capability), valid, suited)

@@ -1,0 +1,1 @@
+"""The data that the stages exchange: sizes, indices, expressions, tensors and loop nests."""

@@ -1,0 +1,228 @@
+"""Loop nests: one kernel's values, with every axis bound to the grid, the tile or a serial loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+import torch
+
+from torchfuser.ir.expr import Const, Expr, Load
+from torchfuser.ir.index import Axis, Index
+from torchfuser.ir.node import Node, Replace
+from torchfuser.ir.sizes import Size, product, tidy
+from torchfuser.ir.tensor import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Store(Node):
+    tensor: Tensor
+    offset: Index
+    value: Expr
+
+    def find_operands(self) -> tuple[Node, ...]:
+        return (self.value, self.offset)
+
+    def rebuild(self, new: Replace) -> Store:
+        return Store(self.tensor, new(self.offset), new(self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Lanes(Expr):
+    """The operand of a reduction, spread over the reduced lanes, with the identity on invalid ones."""
+
+    value: Expr
+    spread: tuple[Axis, ...]  # the reduced axis first
+    identity: Const
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.identity.dtype
+
+    def find_operands(self) -> tuple[Node, ...]:
+        return (self.value, *self.spread)
+
+    def rebuild(self, new: Replace) -> Lanes:
+        return Lanes(new(self.value), self.spread, self.identity)
+
+
+@dataclass(frozen=True, eq=False)
+class Carry(Expr):
+    """A value that a loop carries, as it is at the start of an iteration."""
+
+    name: str
+    initial: Const
+    spans: frozenset[Axis]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.initial.dtype
+
+    def find_axes(self, operands: tuple[Node, ...]) -> frozenset[Axis]:
+        return self.spans
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Node):
+    """One pass along the serial axis: each iteration replaces every carry by its update."""
+
+    carries: tuple[Carry, ...]
+    updates: tuple[Expr, ...]
+
+    def find_operands(self) -> tuple[Node, ...]:
+        return self.updates
+
+
+@dataclass(frozen=True, eq=False)
+class Final(Expr):
+    """A carry after the last iteration."""
+
+    fold: Fold
+    carry: Carry
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.carry.dtype
+
+    def find_operands(self) -> tuple[Node, ...]:
+        return (self.fold,)
+
+    def find_axes(self, operands: tuple[Node, ...]) -> frozenset[Axis]:
+        return self.carry.spans
+
+
+@dataclass(frozen=True)
+class Window:
+    """Lanes that start at the aligned address before a row: axis = lane - shift, with shift < width."""
+
+    lane: Axis
+    shift: Index
+    width: int
+
+
+@dataclass(frozen=True)
+class Binding:
+    """How programs cover an axis: `block` lanes at a time, in one dimension of the tile.
+
+    Program p starts at p * block. A looped binding then steps by programs * block.
+    """
+
+    axis: Axis
+    block: int
+    dim: int
+    programs: Size = 1
+    looped: bool = False
+    window: Window | None = None
+    fast: bool = False  # its lanes are neighbours in memory
+
+    @property
+    def part(self) -> Axis:
+        """The program's coordinate along this axis."""
+        return part_of(self.axis.name, self.programs)
+
+    @property
+    def lanes(self) -> Axis:
+        """The axis that counts lanes. Only under a window is it not the axis itself."""
+        return self.window.lane if self.window else self.axis
+
+    @property
+    def ragged(self) -> bool:
+        """Whether some lane lies off the axis."""
+        extent = self.axis.extent
+        if self.window is not None:
+            return True
+        if not self.looped and self.programs == 1:
+            return extent != self.block
+        return self.block > 1 and (type(extent) is not int or extent % self.block != 0)
+
+
+def part_of(name: str, programs: Size) -> Axis:
+    return Axis(f"{name}_part", programs)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A scheduler's decision for one launch. Reductions cover the program's own share of their axis."""
+
+    scheduler: str
+    style: str
+    bindings: tuple[Binding, ...]
+    warps: int
+    stores: tuple[Store, ...]
+    width: int = 1  # the elements of one vector access to its large tensors
+
+    @cached_property
+    def serial(self) -> Binding | None:
+        return next((binding for binding in self.bindings if binding.looped), None)
+
+    @cached_property
+    def binding_of(self) -> dict[Axis, Binding]:
+        return {axis: binding for binding in self.bindings for axis in (binding.axis, binding.lanes)}
+
+    @property
+    def programs(self) -> Size:
+        return tidy(product(binding.programs for binding in self.bindings))
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One load or store instruction."""
+
+    offset: Index
+    mask: Expr
+
+
+@dataclass(eq=False)
+class Predicates:
+    """What the thread-predicate analysis found."""
+
+    transfers: dict[Load | Store, tuple[Transfer, ...]] = field(default_factory=dict)
+    conditions: dict[Node, Expr] = field(default_factory=dict)  # the valid lanes of a Lanes; the check of a Lookup
+    shared: dict[Store, tuple[Binding, ...]] = field(default_factory=dict)  # grid axes with just one writer
+    partial: dict[Node, frozenset[Axis]] = field(default_factory=dict)  # split axes not yet combined
+    overread: list[Tensor] = field(default_factory=list)  # read up to the next 16-byte boundary
+
+
+@dataclass(eq=False)
+class Loop:
+    binding: Binding
+    fold: Fold
+    body: list[Node]
+
+
+Statement: TypeAlias = Node | Loop
+
+
+@dataclass(eq=False)
+class LoopNest:
+    tiling: Tiling
+    predicates: Predicates
+    body: list[Statement]  # computeAt's result: each value where it is computed
+
+    def nodes(self) -> Iterator[Node]:
+        """In program order. A value that two loops compute comes twice."""
+        for statement in self.body:
+            yield from statement.body if isinstance(statement, Loop) else [statement]
+
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        return list(dict.fromkeys(node.tensor for node in self.nodes() if isinstance(node, Load)))
+
+    @cached_property
+    def writes(self) -> list[Tensor]:
+        return list(dict.fromkeys(store.tensor for store in self.tiling.stores))
+
+
+def needs(node: Node, tiling: Tiling, predicates: Predicates) -> Iterable[Node]:
+    """What must be computed before a node: its operands, with the offsets and masks that predicates chose."""
+    if isinstance(node, Load | Store):
+        addressing = [part for transfer in predicates.transfers[node] for part in (transfer.offset, transfer.mask)]
+        return [node.value, *addressing] if isinstance(node, Store) else addressing
+    if node in predicates.conditions:
+        return (*node.operands, predicates.conditions[node])
+    if isinstance(node, Axis) and (binding := tiling.binding_of.get(node)) and binding.lanes is not node:
+        assert binding.window is not None
+        return (binding.lanes, binding.window.shift)
+    return node.operands

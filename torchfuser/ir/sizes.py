@@ -1,0 +1,135 @@
+"""Sizes: Python ints when static, expanded sympy polynomials when not.
+
+Static graphs never touch sympy, and every symbolic operation here is cached.
+"""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from types import CodeType
+from typing import Any, TypeAlias
+
+import sympy
+
+Size: TypeAlias = Any  # int | sympy.Expr; sympy ships no type information
+
+memoized = lru_cache(maxsize=1 << 14)
+
+
+class CeilDiv(sympy.Function):
+    """A count of programs. It never appears in an index."""
+
+    is_integer = True
+    is_nonnegative = True
+
+
+def tidy(size: Size) -> Size:
+    """The canonical form, in which equal polynomials compare equal."""
+    return size if type(size) is int else _expand(size)
+
+
+@memoized
+def _expand(size: Size) -> Size:
+    expanded = sympy.expand(size)
+    return int(expanded) if expanded.is_Integer else expanded
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result = 1
+    for size in sizes:
+        result = tidy(result * size)
+    return result
+
+
+def ceil_div(size: Size, divisor: int) -> Size:
+    if type(size) is int:
+        return -(-size // divisor)
+    return size if divisor == 1 else CeilDiv(size, divisor)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def power_of_two_below(number: float) -> int:
+    return 1 << max(int(number).bit_length() - 1, 0)
+
+
+def exact_quotient(size: Size, divisor: Size) -> Size | None:
+    """size / divisor if it is whole for every value of the symbols, else None."""
+    if type(size) is int and type(divisor) is int:
+        return size // divisor if divisor and size % divisor == 0 else None
+    return _polynomial_quotient(size, divisor)
+
+
+@memoized
+def _polynomial_quotient(size: Size, divisor: Size) -> Size | None:
+    if divisor == 0:
+        return None
+    ratio = sympy.sympify(size) / divisor
+    quotient = sympy.expand(sympy.cancel(ratio) if isinstance(divisor, sympy.Add) else ratio)
+    whole = quotient.is_polynomial() and all(c.is_Integer for c in quotient.as_coefficients_dict().values())
+    return tidy(quotient) if whole else None
+
+
+def divides(divisor: Size, size: Size) -> bool:
+    return exact_quotient(size, divisor) is not None
+
+
+def whole_multiples(size: Size, divisor: Size) -> Size:
+    """A q for which size - q * divisor is as small as the terms of size allow."""
+    if type(size) is int and type(divisor) is int:
+        return size // divisor
+    if (quotient := exact_quotient(size, divisor)) is not None:
+        return quotient
+    return tidy(sum(exact_quotient(tidy(term), divisor) or 0 for term in sympy.Add.make_args(sympy.sympify(size))))
+
+
+def nonnegative(size: Size) -> bool:
+    """Whether size >= 0 can be proved."""
+    return size >= 0 if type(size) is int else _has_no_negative_term(size)
+
+
+@memoized
+def _has_no_negative_term(size: Size) -> bool:
+    if not all(symbol.is_nonnegative for symbol in size.free_symbols):
+        return False
+    from_zero = sympy.expand(size.xreplace({s: s + 1 for s in size.free_symbols if s.is_positive}))
+    return all(coefficient >= 0 for coefficient in from_zero.as_coefficients_dict().values())
+
+
+def less(left: Size, right: Size) -> bool:
+    """Whether left < right can be proved."""
+    return nonnegative(tidy(right - left - 1))
+
+
+def symbols_in(size: Size) -> set[str]:
+    return set() if type(size) is int else {symbol.name for symbol in size.free_symbols}
+
+
+@memoized
+def size_text(size: Size) -> str:
+    """Python source for a size."""
+    if isinstance(size, CeilDiv):
+        return f"(({size_text(size.args[0])} + {size.args[1] - 1}) // {size.args[1]})"
+    if isinstance(size, sympy.Add):
+        return "(" + " + ".join(map(size_text, size.as_ordered_terms())).replace("+ -", "- ") + ")"
+    if isinstance(size, sympy.Mul):
+        return "*".join(map(size_text, size.as_ordered_factors()))
+    if isinstance(size, sympy.Pow):
+        return f"{size_text(size.base)}**{size.exp}"
+    return str(size)
+
+
+@memoized
+def _code(size: Size) -> CodeType:
+    return compile(size_text(size), "<size>", "eval")
+
+
+def evaluate(size: Size, values: Mapping[str, int]) -> int:
+    return size if type(size) is int else eval(_code(size), {}, values)
+
+
+@memoized
+def magnitude(size: Size) -> int:
+    """A number that orders nested strides and compares volumes, with no example sizes at hand."""
+    return evaluate(size, dict.fromkeys(symbols_in(size), 1000))

@@ -1,0 +1,178 @@
+"""A graph as the compiler sees it: tensors defined element by element, and the ATen calls between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torchfuser.ir.expr import Expr, Load, Reduce, Scalar
+from torchfuser.ir.index import Axis, Index, axis, linear
+from torchfuser.ir.node import Node, postorder
+from torchfuser.ir.sizes import Size, memoized, product, tidy
+
+Shape: TypeAlias = tuple[Size, ...]
+Coordinates: TypeAlias = Sequence[Index]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the traced graph, and in the user's code, something came from."""
+
+    node: str = ""
+    op: str = ""
+    line: str = ""
+
+
+@memoized
+def coordinates_of(shape: Shape) -> tuple[Index, ...]:
+    """Tensors of one shape share their axes, and so share all the index arithmetic on them."""
+    return tuple(axis(f"i{dim}", size) for dim, size in enumerate(shape))
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    """Memory, or a formula that may never need any.
+
+    `body` gives the element at `coordinates_of(shape)`. A Reduce may stand only at its top, and
+    leaves size 1 in the dimensions that it reduces. With no body, the tensor is a graph input or
+    the result of a call.
+    """
+
+    name: str
+    dtype: torch.dtype
+    device: torch.device
+    shape: Shape
+    strides: Shape
+    body: Expr | None = None
+    origin: Origin = Origin()
+    destination: View | None = None  # written into another tensor's memory: a mutation, or one piece of a cat
+    undefined: bool = False  # any contents will do, so memory for it needs no kernel
+    opaque: bool = False  # only calls can use it: complex, sparse, or no tensor at all
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def view(self) -> View:
+        return View(self, self.shape, self.strides, 0)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return postorder([self.body]) if self.body is not None else []
+
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        sources = [node.tensor if isinstance(node, Load) else getattr(node, "source", None) for node in self.nodes]
+        return [source for source in dict.fromkeys(sources) if isinstance(source, Tensor)]
+
+    @cached_property
+    def nbytes(self) -> Size:
+        return tidy(product(self.shape) * self.dtype.itemsize)
+
+    @cached_property
+    def kept_axes(self) -> list[Axis]:
+        return [index.atom for index in coordinates_of(self.shape) if isinstance(index.atom, Axis)]
+
+    @cached_property
+    def reduced_axes(self) -> list[Axis]:
+        return sorted(self.body.over, key=lambda axis: axis.name) if isinstance(self.body, Reduce) else []
+
+    @property
+    def storage(self) -> Tensor:
+        """The tensor whose memory this one is written to."""
+        return self.destination.tensor if self.destination else self
+
+
+@dataclass(frozen=True)
+class View:
+    """A strided window on a tensor, exactly as PyTorch has it. Every view op is one of these."""
+
+    tensor: Tensor
+    shape: Shape
+    strides: Shape
+    offset: Size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.tensor.dtype
+
+    def offset_at(self, coordinates: Coordinates) -> Index:
+        """Broadcasts as ATen does: leading coordinates and those of size-1 dimensions are ignored."""
+        trailing = tuple(coordinates[len(coordinates) - len(self.shape) :])
+        return _offset(trailing, self.shape, self.strides, self.offset)
+
+    def at(self, coordinates: Coordinates) -> Expr:
+        return Load(self.tensor, self.offset_at(coordinates))
+
+    @property
+    def own_offset(self) -> Index:
+        return self.offset_at(coordinates_of(self.shape))
+
+
+@memoized
+def _offset(coordinates: tuple[Index, ...], shape: Shape, strides: Shape, start: Size) -> Index:
+    return linear([(at, stride) for at, size, stride in zip(coordinates, shape, strides) if size != 1], start)
+
+
+@dataclass(frozen=True)
+class HostValue:
+    """Something that only the host program handles, as Python source: a symbolic float or condition."""
+
+    source: str
+
+
+class CallKind(Enum):
+    LIBRARY = "library"  # matmul, convolution, attention, collectives, custom ops
+    FALLBACK = "fallback"  # computes, and has no lowering here
+    HOST = "host"  # computes nothing on the device
+
+
+@dataclass(eq=False, repr=False)
+class Call:
+    """An op that runs as it was traced. Its arguments hold Views, sizes and HostValues."""
+
+    target: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    kind: CallKind
+    reason: str
+    origin: Origin
+    results: list[tuple[str, Tensor]] = field(default_factory=list)  # each with its subscript in the result
+    bindings: dict[str, str] = field(default_factory=dict)  # data-dependent symbols, as Python source
+    mutates: bool = False
+
+    @cached_property
+    def reads(self) -> list[Tensor]:
+        leaves = tree_leaves((self.args, self.kwargs))
+        return list(dict.fromkeys(leaf.tensor for leaf in leaves if isinstance(leaf, View)))
+
+    @cached_property
+    def op(self) -> str:
+        return str(self.target) if isinstance(self.target, torch._ops.OperatorBase) else self.target.__name__
+
+
+@dataclass
+class Graph:
+    """Steps stand in traced order, which is a valid order to run them in."""
+
+    device: torch.device
+    inputs: list[Tensor] = field(default_factory=list)
+    steps: list[Tensor | Call] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    constants: dict[Tensor, Any] = field(default_factory=dict)
+    bindings: dict[str, str] = field(default_factory=dict)  # symbols that the inputs decide, as Python source
+    unchecked: list[Tensor] = field(default_factory=list)  # inputs whose strides no guard covers
+
+    @property
+    def returned(self) -> list[Tensor]:
+        return [leaf.tensor for leaf in tree_leaves(self.outputs) if isinstance(leaf, View)]
+
+
+def host_scalar(tensor: Tensor) -> Scalar:
+    return Scalar(tensor, torch.float64 if tensor.dtype.is_floating_point else torch.int64)

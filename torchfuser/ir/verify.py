@@ -1,0 +1,72 @@
+"""Checks the invariants of a loop nest, so that a faulty pass is an error and not a wrong kernel."""
+
+import torch
+
+from torchfuser.errors import CompilerBug
+from torchfuser.ir.expr import Apply, Load, Reduce, compute_dtype
+from torchfuser.ir.index import Axis
+from torchfuser.ir.nest import Carry, Final, Lanes, Loop, LoopNest, Store, needs
+from torchfuser.ir.node import Node
+
+
+def verify(nest: LoopNest) -> None:
+    defined: set[Node] = set()
+    for statement in nest.body:
+        if isinstance(statement, Loop):
+            inside = set(defined)
+            for node in statement.body:
+                _verify_node(nest, node, inside, statement)
+            for carry, update in zip(statement.fold.carries, statement.fold.updates, strict=True):
+                _require(update in inside, nest, f"the update of {carry.name} is not computed")
+                _require((update.dtype, update.axes) == (carry.dtype, carry.axes), nest, f"{carry.name} changes its type")
+            defined.add(statement.fold)
+        else:
+            _verify_node(nest, statement, defined, None)
+    stores = [node for node in nest.nodes() if isinstance(node, Store)]
+    _require(sorted(map(id, stores)) == sorted(map(id, nest.tiling.stores)), nest, "a store is lost or repeated")
+
+
+def _require(condition: object, nest: LoopNest, problem: str) -> None:
+    if not condition:
+        raise CompilerBug(f"invalid {nest.tiling.scheduler} loop nest for {nest.writes}: {problem}")
+
+
+def _verify_node(nest: LoopNest, node: Node, defined: set[Node], loop: Loop | None) -> None:
+    tiling, predicates = nest.tiling, nest.predicates
+    require = lambda condition, problem: _require(condition, nest, problem)
+    require(defined.issuperset(needs(node, tiling, predicates)), f"a {type(node).__name__} comes before its operands")
+    defined.add(node)
+    match node:
+        case Axis():
+            binding = tiling.binding_of.get(node)
+            require(binding or any(node is b.part for b in tiling.bindings), f"the axis {node.name} is not bound")
+            require(loop or not (binding and binding.looped), f"{node.name} is used outside its loop")
+        case Carry():
+            require(loop and node in loop.fold.carries, f"{node.name} is used outside its loop")
+        case Apply(op="where"):
+            require([arg.dtype for arg in node.args] == [torch.bool, node.dtype, node.dtype], "where mixes dtypes")
+        case Apply() if node.op not in ("cast", "random_word"):
+            dtype = node.args[0].dtype
+            require(all(arg.dtype == dtype for arg in node.args), f"{node.op} mixes dtypes")
+            require(compute_dtype(dtype) == dtype, f"{node.op} computes in {dtype}")
+        case Reduce():
+            masked = isinstance(node.value, Lanes) or _from_carries(node.value, node.over)
+            require(masked and len(node.over) == 1, "a reduction may see invalid lanes")
+        case Load():
+            require(node.offset not in predicates.partial, "an offset depends on a partial result")
+        case Store():
+            covered, shared = node.offset.axes, predicates.shared.get(node, ())
+            require(node.value.dtype == node.tensor.dtype, f"{node.tensor} is given another dtype")
+            require(node.value.axes <= covered, f"lanes write different values to one element of {node.tensor}")
+            for binding in tiling.bindings:
+                if binding.axis in predicates.partial.get(node, ()):
+                    require(binding.part in covered, f"a partial result is stored in {node.tensor} as if complete")
+                own = binding.programs == 1 or binding.axis in covered or binding.part in covered
+                require(own or binding in shared, f"several programs write one element of {node.tensor}")
+
+
+def _from_carries(node: Node, over: frozenset[Axis]) -> bool:
+    """Whether a value has lanes along some axes only through carries, which hold the identity where invalid."""
+    if isinstance(node, Final) or over.isdisjoint(node.axes):
+        return True
+    return isinstance(node, Apply) and all(_from_carries(arg, over) for arg in node.args)

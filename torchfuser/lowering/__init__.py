@@ -1,0 +1,5 @@
+"""ATen ops to IR. Importing a family's module fills the registry."""
+
+from torchfuser.lowering import activations, constructors, copies, indexing, pointwise, pooling, random, reductions
+
+__all__ = ["activations", "constructors", "copies", "indexing", "pointwise", "pooling", "random", "reductions"]

@@ -1,0 +1,44 @@
+"""Tells library calls from fallbacks, for the nodes that do not become kernels."""
+
+import re
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from torchfuser.ir.tensor import CallKind
+
+_LIBRARIES = {
+    "a matrix product": re.compile(r"(^|_)(add|badd)?b?mm(_|$)|^(add)?mv$|^v?dot$|matmul|linear$|^_trilinear$"),
+    "a convolution": re.compile(r"convolution|conv_?(\dd|tbc|transpose|dilated|depthwise)"),
+    "attention": re.compile(r"attention"),
+    "a recurrent network": re.compile(r"_rnn"),
+    "linear algebra or an FFT": re.compile(r"^_?linalg_|^_fft_|^cholesky|^triangular_solve$"),
+}
+_ON_THE_HOST = re.compile(r"assert|^sym_|^_local_scalar_dense$|^_make_dep_token$|^_sink_tokens$|^set_$|^resize_")
+_REASONS = {
+    "accumulating scatters stay with ATen, whose order of summation can be made deterministic": re.compile(
+        r"^(scatter_add|scatter_reduce|index_add|index_reduce|embedding_dense_backward|_embedding_bag.*backward)$"
+    ),
+    "sorting and selection do not fit a loop nest": re.compile(r"^(sort|topk|kthvalue|(nan)?median|mode|_?unique.*)$"),
+    "the size of its result depends on data": re.compile(r"^(nonzero|masked_select|bincount|repeat_interleave)$"),
+}
+
+
+def classify(node: torch.fx.Node, refusal: str) -> tuple[CallKind, str]:
+    """The kind of a call and its reason, given why lowering refused it."""
+    target = node.target
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return CallKind.LIBRARY, "it is a higher-order op, which brings its own implementation"
+    if not isinstance(target, torch._ops.OpOverload):
+        return CallKind.HOST, "it is Python arithmetic"
+    name = target.overloadpacket.__name__
+    if target.is_view or _ON_THE_HOST.search(name):
+        return CallKind.HOST, "it computes nothing on the device"
+    if target.namespace not in ("aten", "prims"):
+        return CallKind.LIBRARY, f"it is an op of the {target.namespace} library"
+    for what, pattern in _LIBRARIES.items():
+        if pattern.search(name):
+            return CallKind.LIBRARY, f"it is {what}, which vendor libraries do best"
+    if not any(isinstance(result, torch.Tensor) for result in tree_leaves(node.meta.get("val"))):
+        return CallKind.HOST, "it returns no tensor"
+    return CallKind.FALLBACK, next((why for why, pattern in _REASONS.items() if pattern.search(name)), refusal)

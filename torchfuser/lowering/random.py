@@ -1,0 +1,110 @@
+"""Random tensors. An element is a pure function of the seed, the op and its place, so it can be recomputed."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torchfuser.ir.expr import Apply, Expr, apply, cast, compute_dtype, const, position, where
+from torchfuser.ir.index import ZERO, dense_strides, linear
+from torchfuser.ir.tensor import Coordinates, View
+from torchfuser.lowering.registry import Element, Op, Unsupported, aten, lowers
+
+_PRECISION = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
+
+
+def _words(op: Op) -> Element:
+    """32 random bits per element. Four neighbours in memory share one round of Philox."""
+    seed, stream = op.random_stream()
+    strides = dense_strides(op.shape, op.layouts[0].strides)
+
+    def element(at: Coordinates) -> Expr:
+        place = linear(zip(at, strides))
+        counter = (seed.at([ZERO]), const(stream, torch.int32), position(place // 4), position(place % 4))
+        return Apply("random_word", counter, torch.uint32)
+
+    return element
+
+
+def _bits(op: Op, count: int) -> Element:
+    """A uniform integer below 2**count, for count up to 63."""
+    high = _words(op)
+    if count < 32:
+        return lambda at: cast(apply("shift_right", high(at), 32 - count), torch.int32)
+    low = _words(op)
+    top = lambda at: cast(apply("shift_right", high(at), 64 - count), torch.int64)
+    return lambda at: apply("shift_left", top(at), 32) | cast(low(at), torch.int64)
+
+
+def _uniform(op: Op, dtype: torch.dtype) -> Element:
+    """In [0, 1), with no more bits than the dtype holds, so that rounding never gives 1."""
+    bits = _bits(op, _PRECISION[dtype])
+    return lambda at: cast(bits(at), compute_dtype(dtype)) * 2.0 ** -_PRECISION[dtype]
+
+
+def _normal(op: Op) -> Element:
+    dtype = compute_dtype(op.dtype)
+    radius, angle = _uniform(op, dtype), _uniform(op, dtype)
+    return lambda at: apply("sqrt", -2 * apply("log", 1 - radius(at))) * apply("cospi", 2 * angle(at))
+
+
+def draws(*ops: Any) -> Callable[[Callable[..., Element]], None]:
+    def register(distribution: Callable[..., Element]) -> None:
+        @lowers(*ops)
+        def lower(op: Op, *args: Any, generator: Any = None, **_options: Any) -> View:
+            if generator is not None:
+                raise Unsupported("it draws from a generator of its own")
+            return op.result(distribution(op, *args))
+
+    return register
+
+
+@draws(aten.rand.default, aten.rand_like.default)
+def rand(op: Op, _shape: Any) -> Element:
+    return _uniform(op, op.dtype)
+
+
+@draws(aten.randn.default, aten.randn_like.default)
+def randn(op: Op, _shape: Any) -> Element:
+    return _normal(op)
+
+
+@draws(aten.uniform.default)
+def uniform(op: Op, _like: View, low: float = 0.0, high: float = 1.0) -> Element:
+    dtype = compute_dtype(op.dtype)
+    unit, start, end = _uniform(op, dtype), op.read(low, ()), op.read(high, ())
+
+    def element(at: Coordinates) -> Expr:
+        value = cast(cast(start + unit(at) * (end - start), op.dtype), dtype)
+        return where(value < end, value, start)
+
+    return element
+
+
+@draws(aten.normal_functional.default)
+def normal(op: Op, _like: View, mean: float = 0.0, std: float = 1.0) -> Element:
+    unit, dtype = _normal(op), compute_dtype(op.dtype)
+    return lambda at: unit(at) * op.read(std, at, dtype) + op.read(mean, at, dtype)
+
+
+@draws(aten.exponential.default)
+def exponential(op: Op, _like: View, rate: float = 1.0) -> Element:
+    dtype = compute_dtype(op.dtype)
+    unit = _uniform(op, dtype)
+    # Samplers divide by the result, so it must not be zero.
+    least = math.ldexp(1.0, -_PRECISION[dtype])
+    return lambda at: -apply("log1p", -apply("maximum", unit(at), least)) / op.read(rate, at, dtype)
+
+
+def _integers(op: Op, low: Any, high: Any) -> Element:
+    if not isinstance(low, int) or not isinstance(high, int) or not 0 < high - low <= 2**40:
+        raise Unsupported("its range is symbolic, empty, or too wide to draw from without bias")
+    bits = _bits(op, 63)
+    return lambda at: apply("remainder", bits(at), high - low) + low
+
+
+draws(aten.randint.default)(lambda op, high, _shape: _integers(op, 0, high))
+draws(aten.randint.low)(lambda op, low, high, _shape: _integers(op, low, high))
+draws(aten.randint_like.default)(lambda op, _like, high: _integers(op, 0, high))
+draws(aten.randint_like.low_dtype)(lambda op, _like, low, high: _integers(op, low, high))

@@ -1,0 +1,170 @@
+"""Reductions. The IR has four (sum, prod, max, min); variance and arg reductions are pairs of them."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from torchfuser.ir.expr import Expr, apply, cast, compute_dtype, identity, position, size_value, where, widen
+from torchfuser.ir.index import ZERO, flatten
+from torchfuser.ir.sizes import Size, product
+from torchfuser.ir.tensor import Coordinates, View
+from torchfuser.lowering.pointwise import absolute, is_nan
+from torchfuser.lowering.registry import Element, Op, aten, canonical_dim, lowers, static
+
+Dims: TypeAlias = Sequence[int] | int | None
+
+
+class Reduction:
+    """The dimensions of one op's input that it reduces, and the way from its result to theirs."""
+
+    def __init__(self, op: Op, x: View, dims: Dims, *, empty_means_all: bool = True) -> None:
+        rank = len(x.shape)
+        listed = [dims] if isinstance(dims, int) else dims
+        if listed is None or (not listed and empty_means_all):
+            listed = range(rank)
+        self.op, self.x = op, x
+        self.dims = sorted({canonical_dim(dim, rank) for dim in listed}) if rank else []
+        self.count: Size = product(x.shape[dim] for dim in self.dims)
+
+    def of(self, kind: str, element: Element) -> Element:
+        """The reduced value, at the input's coordinates."""
+        if self.count == 0:
+            return lambda at: identity(kind, element(at).dtype)
+        return self.op.reduce(kind, self.x, self.dims, element).at
+
+    def result(self, element: Element, which: int = 0) -> View:
+        def at_input(at: Coordinates) -> Expr:
+            if len(at) == len(self.x.shape):
+                return element(at)
+            kept = iter(at)
+            return element([ZERO if dim in self.dims else next(kept) for dim in range(len(self.x.shape))])
+
+        return self.op.result(at_input, which)
+
+    def mean_of(self, element: Element) -> Element:
+        total = self.of("sum", element)
+        return lambda at: total(at) / cast(size_value(self.count), total(at).dtype)
+
+
+def _accumulated(value: Expr) -> Expr:
+    """Triton reduces nothing narrower than 32 bits."""
+    return widen(value) if value.dtype.is_floating_point or value.dtype.itemsize >= 4 else cast(value, torch.int32)
+
+
+def _register(kind: str, *ops: Any, logical: bool = False) -> None:
+    @lowers(*ops)
+    def lower(op: Op, x: View, dim: Dims = None, keepdim: bool = False, **_dtype: Any) -> View:
+        reduction = Reduction(op, x, dim, empty_means_all=not logical)
+        if not logical and op.dtype != torch.bool:
+            return reduction.result(reduction.of(kind, lambda at: _accumulated(op.read(x, at))))
+        any_or_all = "max" if kind in ("sum", "max") else "min"  # a count could wrap around to false
+        extreme = reduction.of(any_or_all, lambda at: _accumulated(op.read(x, at, torch.bool)))
+        return reduction.result(lambda at: extreme(at) > 0)
+
+
+_register("sum", aten.sum.default, aten.sum.dim_IntList)
+_register("prod", aten.prod.default, aten.prod.dim_int)
+_register("max", aten.amax.default, aten.max.default)
+_register("min", aten.amin.default, aten.min.default)
+_register("max", aten.any.default, aten.any.dim, aten.any.dims, logical=True)
+_register("min", aten.all.default, aten.all.dim, aten.all.dims, logical=True)
+
+
+@lowers(aten.mean.default, aten.mean.dim)
+def mean(op: Op, x: View, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> View:
+    reduction = Reduction(op, x, dim)
+    return reduction.result(reduction.mean_of(lambda at: op.read(x, at, compute_dtype(op.dtype))))
+
+
+def _moments(op: Op, x: View, dim: Dims, correction: float | None) -> tuple[Reduction, Element, Element]:
+    """Two passes, so that a large mean cancels nothing. Long rows get Welford's merge from the scheduler."""
+    reduction = Reduction(op, x, dim)
+    average = reduction.mean_of(lambda at: op.read(x, at))
+
+    def square(at: Coordinates) -> Expr:
+        deviation = op.read(x, at) - average(at)
+        return deviation * deviation
+
+    squares = reduction.of("sum", square)
+    dtype, lost = compute_dtype(op.dtype), 1 if correction is None else correction
+    if type(reduction.count) is int and isinstance(lost, int | float):
+        freedom = op.read(max(reduction.count - lost, 0), (), dtype)
+    else:
+        freedom = apply("maximum", op.read(reduction.count, (), dtype) - op.read(lost, (), dtype), 0.0)
+    return reduction, lambda at: squares(at) / freedom, average
+
+
+@lowers(aten.var.correction)
+def var(op: Op, x: View, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> View:
+    reduction, variance, _ = _moments(op, x, dim, correction)
+    return reduction.result(variance)
+
+
+@lowers(aten.std.correction)
+def std(op: Op, x: View, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> View:
+    reduction, variance, _ = _moments(op, x, dim, correction)
+    return reduction.result(lambda at: apply("sqrt", variance(at)))
+
+
+@lowers(aten.var_mean.correction)
+def var_mean(op: Op, x: View, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    reduction, variance, average = _moments(op, x, dim, correction)
+    return reduction.result(variance), reduction.result(average, 1)
+
+
+@lowers(aten.std_mean.correction)
+def std_mean(op: Op, x: View, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False) -> Any:
+    reduction, variance, average = _moments(op, x, dim, correction)
+    return reduction.result(lambda at: apply("sqrt", variance(at))), reduction.result(average, 1)
+
+
+@lowers(aten.linalg_vector_norm.default)
+def vector_norm(op: Op, x: View, order: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> View:
+    reduction, order = Reduction(op, x, dim), static(order, "order")
+
+    def term(at: Coordinates) -> Expr:
+        value = op.read(x, at)
+        if order == 0:
+            return cast(value.ne(0), value.dtype)
+        if order in (1, torch.inf, -torch.inf) or reduction.count == 1:
+            return absolute(value)
+        return value * value if order == 2 else apply("pow", absolute(value), float(order))
+
+    total = reduction.of({torch.inf: "max", -torch.inf: "min"}.get(order, "sum"), term)
+    if order in (0, 1, torch.inf, -torch.inf) or reduction.count == 1:
+        return reduction.result(total)
+    return reduction.result(lambda at: apply("sqrt", total(at)) if order == 2 else apply("pow", total(at), 1 / order))
+
+
+def attains(value: Expr, extreme: Expr) -> Expr:
+    """Whether an element is the extreme of its row. If any is NaN, the extreme is NaN too."""
+    return value.eq(extreme) | is_nan(value)
+
+
+def _extreme_and_place(kind: str, op: Op, x: View, dim: int | None) -> tuple[Reduction, Element, Element]:
+    reduction = Reduction(op, x, dim)
+    extreme = reduction.of(kind, lambda at: _accumulated(x.at(at)))
+    dtype = torch.int32 if type(reduction.count) is int and reduction.count < 2**31 else torch.int64
+
+    def candidate(at: Coordinates) -> Expr:
+        place = position(flatten([at[d] for d in reduction.dims], [x.shape[d] for d in reduction.dims]))
+        return where(attains(_accumulated(x.at(at)), extreme(at)), cast(place, dtype), identity("min", dtype))
+
+    return reduction, extreme, reduction.of("min", candidate)
+
+
+def _register_arg_reductions(kind: str, place_only: Any, with_value: Any) -> None:
+    @lowers(place_only)
+    def place(op: Op, x: View, dim: int | None = None, keepdim: bool = False) -> View:
+        reduction, _, first = _extreme_and_place(kind, op, x, dim)
+        return reduction.result(first)
+
+    @lowers(with_value)
+    def value_and_place(op: Op, x: View, dim: int, keepdim: bool = False) -> Any:
+        reduction, extreme, first = _extreme_and_place(kind, op, x, dim)
+        return reduction.result(extreme), reduction.result(first, 1)
+
+
+_register_arg_reductions("max", aten.argmax.default, aten.max.dim)
+_register_arg_reductions("min", aten.argmin.default, aten.min.dim)

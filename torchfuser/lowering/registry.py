@@ -1,0 +1,138 @@
+"""The table of lowerings, and the tools that each is handed.
+
+A lowering takes an `Op` and then the ATen op's own arguments, with a View for each tensor. It
+returns a View (or a tuple of them), or raises Unsupported to become a recorded ATen call.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias, TypeVar
+
+import sympy
+import torch
+
+from torchfuser.ir.expr import Expr, Scalar, cast, compute_dtype, const, reduce, size_value
+from torchfuser.ir.index import Axis, dense_strides, strides_nest
+from torchfuser.ir.sizes import product
+from torchfuser.ir.tensor import Coordinates, HostValue, Origin, Shape, Tensor, View, coordinates_of, host_scalar
+
+aten, prims = torch.ops.aten, torch.ops.prims
+
+Element: TypeAlias = Callable[[Coordinates], Expr]
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
+
+
+class Unsupported(Exception):
+    """This use of an op has no lowering. The message is the reason that users read."""
+
+
+def lowers(*ops: Any) -> Callable[[Lowering], Lowering]:
+    """Register a lowering for some overloads, or for every overload of some packets."""
+
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(ops, lowering))
+        return lowering
+
+    return register
+
+
+def lowering_of(target: Any) -> Callable[..., Any] | None:
+    return LOWERINGS.get(target) or LOWERINGS.get(getattr(target, "overloadpacket", None))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What tracing says that a result looks like."""
+
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+
+
+@dataclass
+class Op:
+    """One node of the traced graph, while it is being lowered."""
+
+    node: torch.fx.Node
+    origin: Origin
+    device: torch.device
+    layouts: list[Layout]
+    random_stream: Callable[[], tuple[View, int]]  # the graph's seed, and a number that no other draw has
+    tensors: list[Tensor] = field(default_factory=list)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.layouts[0].dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.layouts[0].shape
+
+    @property
+    def enclosing(self) -> Any:
+        """The op that the user called, of whose decomposition this node is a part."""
+        return getattr(self.node.meta.get("original_aten"), "overloadpacket", None)
+
+    def result(self, element: Element, which: int = 0) -> View:
+        """Define a result by its element, which is rounded to the result's dtype."""
+        layout = self.layouts[which]
+        if product(layout.shape) == 0:
+            return self.undefined(which)
+        if not strides_nest(layout.shape, layout.strides):
+            raise Unsupported("the elements of its result overlap in memory")
+        return self._define(layout.shape, layout.strides, cast(element(coordinates_of(layout.shape)), layout.dtype))
+
+    def undefined(self, which: int = 0) -> View:
+        layout = self.layouts[which]
+        view = self._define(layout.shape, layout.strides, const(0, layout.dtype))
+        view.tensor.undefined = True
+        return view
+
+    def reduce(self, kind: str, like: View, dims: Iterable[int], element: Element) -> View:
+        """Reduce an element over some dimensions of a view's shape. They keep size 1, so the result broadcasts."""
+        coordinates, dims = coordinates_of(like.shape), set(dims)
+        over = frozenset(atom for dim in dims if isinstance(atom := coordinates[dim].atom, Axis))
+        shape = tuple(1 if dim in dims else size for dim, size in enumerate(like.shape))
+        value = element(coordinates)
+        return self._define(shape, dense_strides(shape, like.strides), reduce(kind, over, value) if over else value)
+
+    def read(self, operand: Any, at: Coordinates, dtype: torch.dtype | None = None) -> Expr:
+        """A tensor's element or a number, converted to a dtype (the result's), and then ready for arithmetic."""
+        dtype = dtype or self.dtype
+        if isinstance(operand, View):
+            value = operand.at(at) if operand.tensor.device == self.device else self._host_element(operand)
+        elif isinstance(operand, HostValue):
+            value = Scalar(operand, torch.float64)
+        elif isinstance(operand, sympy.Expr):
+            value = size_value(operand)
+        else:
+            value = const(operand, dtype)
+        return cast(cast(value, dtype), compute_dtype(dtype))
+
+    def _host_element(self, view: View) -> Expr:
+        if view.shape or view.tensor.shape:
+            raise Unsupported(f"it reads a tensor on {view.tensor.device}")
+        return cast(host_scalar(view.tensor), view.dtype)
+
+    def _define(self, shape: Shape, strides: Shape, body: Expr) -> View:
+        name = f"{self.node.name}__{len(self.tensors)}" if self.tensors else self.node.name
+        self.tensors.append(Tensor(name, body.dtype, self.device, shape, strides, body, self.origin))
+        return self.tensors[-1].view
+
+
+def canonical_dim(dim: int, rank: int) -> int:
+    return dim % rank if rank else 0
+
+
+def replaced(coordinates: Coordinates, dim: int, *new: Any) -> list[Any]:
+    return [*coordinates[:dim], *new, *coordinates[dim + 1 :]]
+
+
+def static(value: Any, what: str) -> Any:
+    if isinstance(value, sympy.Expr | HostValue):
+        raise Unsupported(f"its {what} is symbolic")
+    return value

@@ -1,0 +1,118 @@
+"""PyTorch's symbolic numbers as the IR's sizes, and how the host program learns their values."""
+
+from functools import cache
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.functions import FloorDiv, Max, Mod
+from torch.utils._sympy.printers import PythonPrinter
+
+from torchfuser.errors import CompilerBug
+from torchfuser.ir.sizes import Size, exact_quotient, product, tidy
+from torchfuser.ir.tensor import HostValue, Shape
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Symbols:
+    """Anything that is not a polynomial (s0 // 2, max(s0, s1)) becomes a derived symbol of its own."""
+
+    def __init__(self, from_inputs: dict[str, str]) -> None:
+        self.scopes = [from_inputs]  # the host program's assignments, in the order in which it makes them
+        self.scope_of: dict[sympy.Symbol, int] = {}
+        self.shape_env: Any = None
+        self.polynomial = cache(self._polynomial)
+        self.derived = cache(self._derived)
+
+    def bind(self, value: Any, source: str, scope: dict[str, str]) -> None:
+        """Learn the symbols of a traced value from the Python expression that will hold it."""
+        if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+            for dim, (size, stride) in enumerate(zip(value.shape, value.stride())):
+                self.bind(size, f"{source}.size({dim})", scope)
+                self.bind(stride, f"{source}.stride({dim})", scope)
+            self.bind(value.storage_offset(), f"{source}.storage_offset()", scope)
+        elif isinstance(value, SYMBOLIC):
+            expr = value.node.expr
+            unknown = expr.free_symbols - self.scope_of.keys()
+            if len(unknown) == 1 and (solved := _solved_for(*unknown, expr, source)):
+                if scope is not self.scopes[-1]:
+                    self.scopes.append(scope)
+                (symbol,) = unknown
+                scope[symbol.name], self.scope_of[symbol] = solved, len(self.scopes) - 1
+
+    def knows(self, value: Any) -> bool:
+        return value.node.expr.free_symbols <= self.scope_of.keys()
+
+    def size(self, value: int | torch.SymInt) -> Size:
+        if isinstance(value, int):
+            return value
+        self.shape_env = value.node.shape_env
+        return self.polynomial(value.node.expr)
+
+    def shape(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self.size, tensor.shape))
+
+    def strides(self, tensor: torch.Tensor) -> Shape:
+        return tuple(map(self._stride, tensor.stride()))
+
+    def number(self, value: Any) -> Size | HostValue:
+        return self.size(value) if isinstance(value, torch.SymInt) else HostValue(f"({_python(value.node.expr)})")
+
+    def _stride(self, value: int | torch.SymInt) -> Size:
+        if isinstance(value, int):
+            return value
+        self.shape_env, expr = value.node.shape_env, value.node.expr
+        # max(1, size) differs from size only in a tensor with no elements.
+        clamps = {m: m.args[1] for m in expr.atoms(Max, sympy.Max) if len(m.args) == 2 and m.args[0] == 1}
+        return self.polynomial(expr.xreplace(clamps))
+
+    def _polynomial(self, expr: sympy.Expr) -> Size:
+        if expr.is_Integer:
+            return int(expr)
+        if expr.is_Symbol:
+            if expr not in self.scope_of:
+                raise CompilerBug(f"no input or earlier result gives the value of the size {expr}")
+            # A size that a reshape has divided is a multiple, which lets that reshape simplify.
+            known = [m.args[1] for m in self.shape_env.divisible if isinstance(m, Mod) and m.args[0] == expr]
+            factor = max((int(divisor) for divisor in known if divisor.is_Integer), default=1)
+            return tidy(factor * self.derived(FloorDiv(expr, factor))) if factor > 1 else self._symbol(expr.name, expr)
+        if expr.is_Add or expr.is_Mul:
+            if all(arg.is_integer for arg in expr.args):
+                parts = [self.polynomial(arg) for arg in expr.args]
+                return tidy(sum(parts)) if expr.is_Add else product(parts)
+        elif expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
+            return tidy(self.polynomial(expr.base) ** int(expr.exp))
+        elif isinstance(expr, FloorDiv):
+            quotient = exact_quotient(*map(self.polynomial, expr.args))
+            if quotient is not None:
+                return quotient
+        return self.derived(expr)
+
+    def _derived(self, expr: sympy.Expr) -> sympy.Symbol:
+        if not expr.free_symbols <= self.scope_of.keys():
+            raise CompilerBug(f"no input or earlier result gives the value of the size {expr}")
+        name = f"d{sum(map(len, self.scopes))}"
+        self.scopes[max((self.scope_of[symbol] for symbol in expr.free_symbols), default=0)][name] = _python(expr)
+        return self._symbol(name, expr)
+
+    def _symbol(self, name: str, expr: sympy.Expr) -> sympy.Symbol:
+        least = self.shape_env.bound_sympy(expr).lower
+        sign = {"positive": True} if least >= 1 else {"nonnegative": True} if least >= 0 else {}
+        return sympy.Symbol(name, integer=True, **sign)
+
+
+def _python(expr: sympy.Expr) -> str:
+    return PythonPrinter().doprint(expr)
+
+
+def _solved_for(symbol: sympy.Symbol, expr: sympy.Expr, source: str) -> str | None:
+    if expr == symbol:
+        return source
+    if expr == sympy.Eq(symbol, 1):  # how a bool read from a tensor is traced
+        return f"int({source})"
+    if isinstance(expr, sympy.Expr) and symbol.is_integer:
+        scale, rest = expr.coeff(symbol), expr.subs(symbol, 0)
+        if scale != 0 and sympy.expand(scale * symbol + rest - expr) == 0:
+            return f"({source} - ({_python(rest)})) // ({_python(scale)})"
+    return None

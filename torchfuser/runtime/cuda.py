@@ -1,0 +1,99 @@
+"""Loads cubins and launches them through the CUDA driver, with packed arguments."""
+
+import ctypes
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from operator import or_
+from typing import Any
+
+import torch
+from cuda.bindings import driver
+
+from torchfuser.codegen.kernel import Kernel
+from torchfuser.errors import LaunchError
+from torchfuser.runtime.compiler import start_compiling
+
+DEFAULT_SHARED_BYTES = 48 << 10
+_address = torch.Tensor.data_ptr
+
+
+def checked(what: str, returned: tuple[Any, ...]) -> Any:
+    status, *results = returned
+    if status:
+        raise LaunchError(f"{what} failed: {status!r}")
+    return results[0] if results else None
+
+
+@cache
+def primary_context(index: int) -> Any:
+    checked("cuInit", driver.cuInit(0))
+    return checked("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(checked("cuDeviceGet", driver.cuDeviceGet(index))))
+
+
+def on_device(index: int, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """`run` with a device current. A thread that has made no CUDA call yet, like autograd's, has no context."""
+    context, make_current = primary_context(index), driver.cuCtxSetCurrent
+    exchange, restore = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
+
+    def run_on_device(args: list[Any]) -> Any:
+        previous = exchange(index)
+        try:
+            make_current(context)
+            return run(args)
+        finally:
+            restore(previous)
+
+    return run_on_device
+
+
+class Launcher:
+    """One kernel on one device. It compiles in the background, and loads at its first launch."""
+
+    def __init__(self, kernel: Kernel, capability: int) -> None:
+        self.kernel, self.capability = kernel, capability
+        self.aligned: tuple[Any, int, int] | None = None
+        self.load = cache(self._load)
+        start_compiling(kernel, capability, frozenset())
+
+        # Each parameter has a slot of 8 bytes, whose low end the driver reads. Triton adds two scratch pointers.
+        codes = "Q" * len(kernel.pointers) + "".join("d" if d.is_floating_point else "q" for d, _ in kernel.numbers)
+        self.pack = struct.Struct("<" + codes).pack_into
+        self.slots = (ctypes.c_uint64 * (len(codes) + 2))()
+        self.table = (ctypes.c_void_p * len(self.slots))(*(ctypes.addressof(self.slots) + 8 * n for n in range(len(self.slots))))
+        self.table_address = ctypes.addressof(self.table)
+        self.lock = threading.Lock()  # the driver reads the slots with the GIL released
+
+    def _load(self, misaligned: frozenset[int]) -> tuple[Any, int, int]:
+        binary = start_compiling(self.kernel, self.capability, misaligned).result()
+        module = checked(f"loading {binary.name}", driver.cuModuleLoadData(binary.cubin))
+        function = checked(f"finding {binary.name}", driver.cuModuleGetFunction(module, binary.name.encode()))
+        if binary.shared_bytes > DEFAULT_SHARED_BYTES:
+            attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(f"sizing {binary.name}", driver.cuFuncSetAttribute(function, attribute, binary.shared_bytes))
+        return function, binary.threads, binary.shared_bytes
+
+    def __call__(self, stream: Any, programs: int, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
+        if programs <= 0:
+            return
+        addresses = [*map(_address, tensors)]
+        loaded = self.aligned
+        if reduce(or_, addresses) & 15:
+            tensors = [_realigned(t) if n in self.kernel.overread and _address(t) & 15 else t for n, t in enumerate(tensors)]
+            addresses = [*map(_address, tensors)]
+            loaded = self.load(frozenset(n for n, address in enumerate(addresses) if address & 15))
+        elif loaded is None:
+            loaded = self.aligned = self.load(frozenset())
+        function, threads, shared_bytes = loaded
+        with self.lock:
+            self.pack(self.slots, 0, *addresses, *numbers)
+            returned = driver.cuLaunchKernel(function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, self.table_address, 0)
+        if returned[0]:
+            checked(f"launching {self.kernel.name}", returned)
+
+
+def _realigned(tensor: torch.Tensor) -> torch.Tensor:
+    """A read to the next 16-byte boundary stays inside the allocation only if the tensor starts on one."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.as_strided((span,), (1,)).clone()

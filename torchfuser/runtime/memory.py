@@ -1,0 +1,34 @@
+"""The tensor operations that host programs use."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._C._dynamo import guards
+
+from torchfuser.errors import WrongFakeResult
+
+view = guards._reinterpret_tensor
+
+
+def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
+    """A function of shape, strides and dtype. These skip the dispatcher, at a third of torch.empty's cost."""
+    return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
+
+
+def as_traced(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, strict: bool = False) -> Any:
+    """A result of ATen, laid out as kernels were compiled to expect. Real and fake strides do not always agree."""
+    if tensor is None or (tensor.stride() == strides and tensor.dtype is dtype and tensor.shape == shape):
+        return tensor
+    if tensor.shape != shape or tensor.dtype != dtype:
+        if not strict:
+            return tensor
+        raise WrongFakeResult(
+            f"an op was traced as returning {dtype}{list(shape)}, but returned {tensor.dtype}{list(tensor.shape)}"
+        )
+    if not tensor.numel() or all(size == 1 or a == b for size, a, b in zip(shape, tensor.stride(), strides)):
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=tensor.device)
+    distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+    copy[distinct] = tensor[distinct]
+    return copy

@@ -1,0 +1,1 @@
+"""Fusion groups to scheduled loop nests."""

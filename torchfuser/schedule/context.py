@@ -1,0 +1,50 @@
+"""What every scheduling decision may depend on."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from torchfuser.ir.sizes import Size, divides
+from torchfuser.ir.target import H100, Example, Target
+
+RULES_FILE = Path(__file__).with_name("tile_rules.json")
+
+
+@dataclass(frozen=True)
+class TileRules:
+    """Tile sizes for a GPU with an H100's register file. benchmarks/refit.py fits them to a GPU."""
+
+    pointwise_bytes: int  # of a pointwise tile, in its narrowest large tensor
+    pointwise_row_bytes: int  # of one row of a 2-D pointwise tile
+    transpose_elements: int  # of a tile whose operands disagree on the fast axis
+    row_elements: int  # of a tile of short rows
+    loop_elements: int  # of one step of a serial loop
+    column_bytes: int  # contiguous bytes across a reduction of outer axes
+    held_elements: int  # live values of a row that stays in registers
+    thread_elements: int  # per thread, until a program has eight warps
+    programs_per_sm: int  # that a split reduction aims for
+    striding_warps_per_sm: int  # when programs stride over rows and keep column partials
+
+
+DEFAULT_RULES = TileRules(**json.loads(RULES_FILE.read_text()))
+
+
+@dataclass(frozen=True)
+class Context:
+    target: Target
+    example: Example
+    fitted: TileRules = DEFAULT_RULES
+
+    @cached_property
+    def rules(self) -> TileRules:
+        """Tiles shrink with the register file."""
+        sized = {name: value for name, value in vars(self.fitted).items() if name.endswith(("_bytes", "_elements"))}
+        del sized["thread_elements"], sized["column_bytes"]
+        return replace(self.fitted, **{k: max(v * self.target.registers // H100.registers, 32) for k, v in sized.items()})
+
+    def estimate(self, size: Size) -> int:
+        return max(self.example.estimate(size), 1)
+
+    def aligned(self, size: Size, width: int) -> bool:
+        return divides(width, size) or (self.example.assumable(size) and self.example.estimate(size) % width == 0)

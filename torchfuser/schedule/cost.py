@@ -1,0 +1,104 @@
+"""What a loop nest costs: the bytes that it moves, and the time that they or its arithmetic take."""
+
+from collections.abc import Iterable
+
+from torchfuser.ir.expr import Apply, Load
+from torchfuser.ir.index import Atom, Axis, Digit, Guarded, Index, Lookup
+from torchfuser.ir.nest import LoopNest, Store
+from torchfuser.ir.node import Node, nodes_of, postorder
+from torchfuser.ir.sizes import magnitude, product
+from torchfuser.ir.target import Example, Target
+from torchfuser.ir.tensor import Tensor
+
+_ONE_INSTRUCTION = frozenset(
+    "add sub mul fma neg abs maximum minimum and or xor not shift_left shift_right eq ne lt le gt ge where cast".split()
+)
+_INSTRUCTIONS = {"fast_exp": 4, "fast_exp2": 3, "fast_log2": 3, "fast_div": 4, "rsqrt": 4, "div": 10, "random_word": 14}
+_MATH_FUNCTION = 20
+
+
+def instructions(node: Node) -> int:
+    if isinstance(node, Apply):
+        return 1 if node.op in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.op, _MATH_FUNCTION)
+    return 1 if isinstance(node, Load | Digit) else 0
+
+
+def is_costly(tensor: Tensor) -> bool:
+    return any(instructions(node) > 1 for node in tensor.nodes)
+
+
+def elements_touched(access: Load | Store, example: Example) -> int:
+    """How many elements an access reads or writes. One that is broadcast counts once, a gathered one each time."""
+    offset, estimate = access.offset, example.estimate
+    if all(isinstance(atom, Axis) for atom, _ in offset.terms):
+        count = float(product(estimate(atom.extent) for atom, _ in offset.terms))
+    else:
+        spans: dict[Axis, list[tuple[int, int]]] = {}
+        count = _collect_spans(offset, example, spans)
+        for intervals in spans.values():
+            reached = 1
+            for low, high in sorted(intervals):
+                count, reached = count * max(high / max(low, reached, 1), high > 0), max(reached, high)
+        if nodes_of(Lookup, [offset]):
+            return round(count)
+    tensor = access.tensor
+    return round(min(count, 1 + sum((estimate(n) - 1) * estimate(s) for n, s in zip(tensor.shape, tensor.strides))))
+
+
+def _collect_spans(offset: Index, example: Example, spans: dict[Axis, list[tuple[int, int]]]) -> float:
+    """Note which digits of which axes an offset follows. Returns the share of their values that guards let through."""
+    estimate, share = example.estimate, 1.0
+    is_digit_of_axis = lambda node: isinstance(node, Digit) and isinstance(node.base.atom, Axis)
+    for node in postorder([offset], operands=lambda node: () if is_digit_of_axis(node) else node.operands):
+        if isinstance(node, Axis) and node in offset.axes:
+            spans.setdefault(node, []).append((1, estimate(node.extent)))
+        elif isinstance(node, Digit) and isinstance(axis := node.base.atom, Axis) and axis in offset.axes:
+            low, extent = estimate(node.divisor), estimate(axis.extent)
+            spans.setdefault(axis, []).append((low, extent if node.modulus is None else low * estimate(node.modulus)))
+        elif isinstance(node, Guarded) and node.base.bounds is not None:
+            low, high = map(estimate, node.base.bounds)
+            share *= max(min(high, estimate(node.extent) - 1) - max(low, 0) + 1, 0) / max(high - low + 1, 1)
+    return share
+
+
+def _accesses(nest: LoopNest) -> Iterable[Load | Store]:
+    return (node for node in nest.nodes() if isinstance(node, Load | Store))
+
+
+def bytes_moved(nest: LoopNest, example: Example) -> int:
+    """Every load and store of the nest. A tensor that two loops read counts twice."""
+    return sum(elements_touched(node, example) * node.tensor.dtype.itemsize for node in _accesses(nest))
+
+
+def memory_us(nest: LoopNest, target: Target, example: Example) -> float:
+    effective = sum(
+        elements_touched(node, example) * node.tensor.dtype.itemsize * _scatter_penalty(node, nest) for node in _accesses(nest)
+    )
+    return effective / target.bytes_per_us
+
+
+def _scatter_penalty(access: Load | Store, nest: LoopNest) -> float:
+    """A tile that holds only a few neighbours in memory wastes most of each 32-byte sector."""
+    unit: Atom | None = next((atom for atom, scale in access.offset.terms if scale == 1), None)
+    axis = unit.base.atom if isinstance(unit, Digit) else unit
+    binding = nest.tiling.binding_of.get(axis) if isinstance(axis, Axis) else None
+    if unit is None or binding is None or unit.extent is None or len(access.offset.terms) == 1:
+        return 1.0
+    neighbours = binding.block // (magnitude(unit.divisor) if isinstance(unit, Digit) else 1)
+    if neighbours >= magnitude(unit.extent):
+        return 1.0
+    return min(max(32 / (max(neighbours, 1) * access.tensor.dtype.itemsize), 1.0), 4.0)
+
+
+def arithmetic_us(nest: LoopNest, target: Target, example: Example) -> float:
+    axes = [binding.axis for binding in nest.tiling.bindings]
+    elements = product(example.estimate(axis.extent) for axis in axes)
+    # A thread computes a value that is broadcast once for several of its elements.
+    per_element = sum(instructions(node) * (1 if node.axes.issuperset(axes) else 1 / 8) for node in nest.nodes())
+    return elements * per_element / target.instructions_per_us
+
+
+def time_us(nests: Iterable[LoopNest], target: Target, example: Example) -> float:
+    return sum(
+        target.launch_us + max(memory_us(nest, target, example), arithmetic_us(nest, target, example)) for nest in nests
+    )

@@ -1,0 +1,70 @@
+"""Replaces loads of tensors by their formulas, composing index maps on the way."""
+
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from torchfuser.ir.expr import Expr, Load, Reduce
+from torchfuser.ir.index import Axis, Index, unflatten
+from torchfuser.ir.node import Node, postorder
+from torchfuser.ir.tensor import Tensor, coordinates_of
+
+Substitution: TypeAlias = tuple[tuple[Axis, Index], ...]
+
+
+class Refusal(Exception):
+    """Why some tensors cannot be one kernel. It is an answer, not a fault."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where in a kernel's domain a tensor is computed."""
+
+    substitution: Substitution
+    offset: Index  # of the element that each point of the domain computes
+
+
+class Inliner:
+    def __init__(self, bodies: Mapping[Tensor, Expr], placements: Mapping[Tensor, Placement]) -> None:
+        self.bodies, self.placements = bodies, placements
+        self.done: dict[Substitution, dict[Node, Any]] = {}
+
+    def __call__(self, body: Expr, substitution: Substitution = ()) -> Expr:
+        # A stack of generators stands in for recursion, since a chain of ops may be long.
+        stack, value = [self._substitute(body, substitution)], None
+        while stack:
+            try:
+                load = stack[-1].send(value)
+            except StopIteration as finished:
+                stack.pop()
+                value = finished.value
+            else:
+                stack.append(self._substitute(self.bodies[load.tensor], self._substitution_for(load)))
+                value = None
+        assert value is not None
+        return value
+
+    def _substitute(self, body: Expr, substitution: Substitution) -> Generator[Load, Any, Expr]:
+        done = self.done.get(substitution)
+        if done is None:
+            done = self.done[substitution] = dict(substitution)
+        new = lambda node: done.get(node, node)
+        for node in postorder([body], done):
+            unchanged = not substitution and all(done[operand] is operand for operand in node.operands)
+            rebuilt = node if unchanged else node.rebuild(new)
+            if isinstance(node, Load) and node.tensor in self.bodies:
+                rebuilt = yield rebuilt
+            done[node] = rebuilt
+        return done[body]
+
+    def _substitution_for(self, load: Load) -> Substitution:
+        tensor, placement = load.tensor, self.placements.get(load.tensor)
+        if placement is not None and placement.offset is load.offset:
+            return placement.substitution
+        if isinstance(self.bodies[tensor], Reduce):
+            raise Refusal(f"the result of {tensor.origin.op} ({tensor}) is needed outside the row that computes it")
+        if load.offset is tensor.view.own_offset:
+            return ()
+        coordinates = unflatten(load.offset, tensor.shape, tensor.strides)
+        pairs = zip(coordinates_of(tensor.shape), coordinates)
+        return tuple((own.atom, at) for own, at in pairs if isinstance(own.atom, Axis))

@@ -1,0 +1,174 @@
+"""Splits a graph into fusion groups: the tensors that are computed between two calls.
+
+Calls keep their traced order. Slot s is the gap after s calls, and every computed tensor gets one.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import networkx
+
+from torchfuser.ir.sizes import magnitude
+from torchfuser.ir.tensor import Call, Graph, Tensor
+from torchfuser.schedule.cost import is_costly
+
+MOST_COPIED = 8  # tensors in a producer that is still cheap enough to recompute in another group
+
+
+@dataclass(eq=False)
+class Group:
+    tensors: list[Tensor] = field(default_factory=list)  # in traced order, copies of cheap producers included
+    roots: set[Tensor] = field(default_factory=set)  # those that must end up in memory
+
+
+def partition(graph: Graph) -> list[Group | Call]:
+    return _Partition(graph).steps()
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return magnitude(tensor.nbytes)
+
+
+class _Partition:
+    def __init__(self, graph: Graph) -> None:
+        self.calls = [step for step in graph.steps if isinstance(step, Call)]
+        self.required = {*graph.returned, *(tensor for call in self.calls for tensor in call.reads)}
+        self.required |= {step for step in graph.steps if isinstance(step, Tensor) and step.destination}
+        live = set(self.required)
+        for step in reversed(graph.steps):
+            if step in live:
+                live.update(step.reads)
+        self.tensors = [step for step in graph.steps if isinstance(step, Tensor) and step in live]
+        self.mutated = {tensor.storage for tensor in self.tensors if tensor.destination}
+        self.mutated |= {tensor for call in self.calls if call.mutates for tensor in call.reads}
+
+        self.slot: dict[Tensor, int] = {}
+        self.earliest: dict[Tensor, int] = {}  # limits that calls set
+        self.latest: dict[Tensor, int] = {}
+        self.before: dict[Tensor, list[Tensor]] = {}  # order among computed tensors
+        self.after: dict[Tensor, list[Tensor]] = defaultdict(list)
+        self._find_limits(graph, live)
+        self._join_siblings(self._assign_slots())
+
+    def _find_limits(self, graph: Graph, live: set[Tensor]) -> None:
+        ready: dict[Tensor, int] = {}  # the slot from which a call's result exists
+        readers: dict[Tensor, list[Tensor]] = defaultdict(list)
+        last_call_on: dict[Tensor, int] = {}
+        calls = fence = fenced = 0
+        for step in graph.steps:
+            if isinstance(step, Call):
+                for tensor in step.reads:
+                    self.latest.setdefault(tensor, calls)
+                    last_call_on[tensor] = calls + 1
+                if step.mutates:  # nothing crosses a write that we cannot see into
+                    for tensor in list(self.before)[fenced:]:
+                        self.latest.setdefault(tensor, calls)
+                    fenced = len(self.before)
+                calls += 1
+                fence = calls if step.mutates or step.bindings else fence
+                ready.update((tensor, calls) for _, tensor in step.results)
+            elif step in live:
+                self.earliest[step] = max([fence, *(ready.get(tensor, 0) for tensor in step.reads)])
+                self.before[step] = [tensor for tensor in step.reads if tensor.body is not None]
+                if step.destination:
+                    self.earliest[step] = max(self.earliest[step], last_call_on.get(step.storage, 0))
+                    self.before[step] += readers[step.storage]
+                for tensor in self.before[step]:
+                    self.after[tensor].append(step)
+                for tensor in self.mutated.intersection(step.reads) | ({step.storage} - {step}):
+                    readers[tensor].append(step)
+
+    def _assign_slots(self) -> set[Tensor]:
+        """What a call waits for is computed just before it, and so fuses with all that it can.
+
+        The rest (outputs, saved values, mutations) is computed as soon as its operands are, while they
+        are still in registers. Returns the tensors that no call waits for.
+        """
+        slot = self.slot
+        for tensor in reversed(self.tensors):
+            deadlines = [slot[user] for user in self.after[tensor] if user in slot]
+            if deadlines or tensor in self.latest:
+                slot[tensor] = min([*deadlines, self.latest.get(tensor, len(self.calls))])
+        unhurried = [tensor for tensor in self.tensors if tensor not in slot]
+        for tensor in unhurried:
+            slot[tensor] = max([self.earliest[tensor], *(slot[operand] for operand in self.before[tensor])])
+        for tensor in reversed(unhurried):
+            # An output that its users would recompute anyway (a mask, a cast) need not pull them apart.
+            if self.after[tensor] and (tensor not in self.required or not self.before[tensor]):
+                slot[tensor] = min(slot[user] for user in self.after[tensor])
+        return set(unhurried)
+
+    def _join_siblings(self, unhurried: set[Tensor]) -> None:
+        """Move clusters that read the same large tensor into one slot, where their order allows it."""
+        clusters = networkx.utils.UnionFind(self.tensors)
+        for tensor in self.tensors:
+            clusters.union(tensor, *(t for t in self.before[tensor] if self.slot[t] == self.slot[tensor]))
+        members: dict[Tensor, list[Tensor]] = defaultdict(list)
+        for tensor in self.tensors:
+            members[clusters[tensor]].append(tensor)
+        largest = {leader: max(map(_nbytes, cluster)) for leader, cluster in members.items()}
+
+        last_reader: dict[Tensor, Tensor] = {}
+        for tensor in self.tensors:
+            for shared in tensor.reads:
+                if 4 * _nbytes(shared) < largest[clusters[tensor]]:
+                    continue
+                sibling, last_reader[shared] = last_reader.get(shared, tensor), tensor
+                if self.slot[sibling] == self.slot[tensor]:
+                    continue
+                early, late = (members[clusters[t]] for t in sorted((sibling, tensor), key=self.slot.__getitem__))
+                moves = [(late, early), (early, late)]
+                for moved, host in reversed(moves) if unhurried.issuperset(early) else moves:
+                    if self._may_move(moved, self.slot[host[0]]):
+                        self.slot.update(dict.fromkeys(moved, self.slot[host[0]]))
+                        size = max(largest[clusters[sibling]], largest[clusters[tensor]])
+                        clusters.union(sibling, tensor)
+                        members[clusters[tensor]], largest[clusters[tensor]] = host + moved, size
+                        break
+
+    def _may_move(self, cluster: list[Tensor], slot: int) -> bool:
+        inside = set(cluster)
+        return all(
+            self.earliest[tensor] <= slot <= self.latest.get(tensor, slot)
+            and all(self.slot[operand] <= slot for operand in self.before[tensor] if operand not in inside)
+            and all(self.slot[user] >= slot for user in self.after[tensor] if user not in inside)
+            for tensor in cluster
+        )
+
+    def _cheap_producers(self) -> set[Tensor]:
+        """Casts, masks, aranges and the like: recomputing one reads no more than loading it would."""
+        cones: dict[Tensor, set[Tensor]] = {}
+        for tensor in self.tensors:
+            if tensor.reduced_axes or tensor.destination or not self.mutated.isdisjoint(tensor.reads):
+                continue
+            cone = {tensor}.union(*(cones.get(operand, {operand}) for operand in tensor.reads))
+            leaves = [t for t in cone if t is not tensor and t not in cones]
+            # Once it is in memory anyway, recomputing it must not put anything else there.
+            adds_stores = tensor in self.required and any(t.body is not None and t not in self.required for t in leaves)
+            small = len(cone) - len(leaves) <= MOST_COPIED and sum(map(_nbytes, leaves)) <= _nbytes(tensor)
+            if small and not adds_stores and not is_costly(tensor):
+                cones[tensor] = cone
+        return set(cones)
+
+    def steps(self) -> list[Group | Call]:
+        cheap = self._cheap_producers()
+        wanted: dict[Tensor, set[int]] = defaultdict(set)  # the slots that compute each tensor
+        groups = [Group() for _ in range(len(self.calls) + 1)]
+        for tensor in reversed(self.tensors):
+            home, slots = self.slot[tensor], wanted[tensor]
+            stored = tensor in self.required or (tensor not in cheap and bool(slots - {home}))
+            if tensor not in cheap:
+                slots &= {home}
+            if stored and not tensor.undefined:
+                slots.add(home)
+                groups[home].roots.add(tensor)
+            for slot in slots:
+                groups[slot].tensors.append(tensor)
+            for operand in tensor.reads:
+                wanted[operand] |= slots
+
+        steps: list[Group | Call] = []
+        for slot, group in enumerate(groups):
+            group.tensors.reverse()
+            steps += [group] * bool(group.roots) + self.calls[slot : slot + 1]  # type: ignore[operator]
+        return steps

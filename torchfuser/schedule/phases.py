@@ -1,0 +1,104 @@
+"""Spreads reductions over several programs, as a sequence of launches.
+
+Each pass writes one partial result per program, and a small launch combines them. Whatever the
+results are broadcast back into runs last. No program waits for another, so nothing can hang, and
+partials are combined in a fixed order, so every run gives the same bits.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from torchfuser.ir.expr import Expr, Load, Reduce, reduce
+from torchfuser.ir.index import Axis, dense_strides, linear
+from torchfuser.ir.nest import Store
+from torchfuser.ir.node import Node, Rewriter, postorder
+from torchfuser.ir.tensor import Tensor
+from torchfuser.schedule.domain import Fusion
+from torchfuser.schedule.online import count_passes, rebase
+
+
+@dataclass
+class Phases:
+    passes: list[tuple[Fusion, Fusion | None]] = field(default_factory=list)  # partials, and their combination
+    apply: Fusion | None = None
+
+
+@dataclass
+class Split:
+    fusion: Fusion
+    order: Sequence[Axis]  # the factors, slowest first
+    over: frozenset[Axis]
+    part: Axis  # the program's coordinate along the reduced axes
+    spread: frozenset[Axis] = frozenset()  # reduced factors that only the combination reduces
+    fold: bool = False  # each program of the last phase combines the partials itself, which saves a launch
+
+    def phases(self) -> Phases:
+        self.share = Axis("share", self.part.extent)
+        self.passes = count_passes(self.fusion.stores, self.over)
+        self.partials: dict[Node, Expr] = {}
+        self.combined: dict[Node, Expr] = {}
+        self.saved: dict[Expr, Store] = {}
+        reductions = [node for node in self.passes if isinstance(node, Reduce) and node.over == self.over]
+        count = max(self.passes[reduction] for reduction in reductions)
+        wide = [store for store in self.fusion.stores if self._is_wide(store)]
+        narrow = [store for store in self.fusion.stores if not self._is_wide(store)]
+        last = [store for store in wide if self.passes[store] == count]
+        # A write to an input waits for the last phase that might read it.
+        waits = lambda store: bool(last) and store.tensor.body is None
+
+        partials = []
+        for number in range(1, count + 1):
+            own = [reduction for reduction in reductions if self.passes[reduction] == number]
+            early = [store for store in wide if self.passes[store] == number - 1 and not waits(store)]
+            partials.append(self._partial_phase(number, own, early))
+        last += [store for store in wide if self.passes[store] < count and waits(store)]
+
+        if self.fold and last:
+            stores = tuple(map(Rewriter(self.combined), last + narrow))
+            return Phases([(partials[0], None)], Fusion((*self.order, self.share), stores))
+        phases = Phases(apply=Fusion(tuple(self.order), self._after(count + 1, last)) if last else None)
+        factors = (self.share, *(factor for factor in self.order if factor not in self.over - self.spread))
+        for number, partial in enumerate(partials, 1):
+            stores = (*(s for value, s in self.saved.items() if self.passes[value] == number), *narrow * (number == count))
+            phases.passes.append((partial, Fusion(factors, tuple(map(Rewriter(self.combined), stores))) if stores else None))
+        return phases
+
+    def _is_wide(self, node: Node) -> bool:
+        return not self.over.isdisjoint(node.axes)
+
+    def _partial_phase(self, number: int, reductions: list[Reduce], stores: list[Store]) -> Fusion:
+        kept = [factor for factor in self.order if factor not in self.over - self.spread]
+        reduces_inner = self.order[-1] not in kept
+        for reduction in reductions:
+            axes = [axis for axis in kept if axis in reduction.axes | self.spread]
+            axes.insert(len(axes) if reduces_inner else 0, self.part)
+            stores.append(store := self._scratch("partials", reduction, axes))
+            self.partials[reduction] = Load(store.tensor, Rewriter({self.part: self.share.index})(store.offset))
+            own, merged = ([table[anchor] for anchor in reduction.anchors] for table in (self.partials, self.combined))
+            value = rebase(reduction, self.partials[reduction], own, merged)
+            self.combined[reduction] = reduce(reduction.op, self.spread | {self.share}, value)
+
+        def narrow_down(node: Node) -> Node:
+            if isinstance(node, Reduce) and node.over == self.over:
+                return Reduce(node.op, self.over - self.spread, node.value, node.anchors, node.rule)
+            return node
+
+        return Fusion(tuple(self.order), tuple(map(Rewriter({}, narrow_down), self._after(number, stores))))
+
+    def _after(self, number: int, stores: Iterable[Store]) -> tuple[Store, ...]:
+        """Stores for one phase, loading each per-row value that an earlier combination can compute."""
+        stores = list(stores)
+        known = lambda node: isinstance(node, Expr) and not self._is_wide(node) and 0 < self.passes.get(node, 0) < number
+        loads = {}
+        for node in postorder(stores, operands=lambda node: () if known(node) else node.operands):
+            if isinstance(node, Expr) and known(node):
+                if node not in self.saved:
+                    self.saved[node] = self._scratch("combined", node, [a for a in self.order if a in node.axes])
+                loads[node] = Load(self.saved[node].tensor, self.saved[node].offset)
+        return tuple(map(Rewriter(loads), stores))
+
+    def _scratch(self, name: str, value: Expr, axes: list[Axis]) -> Store:
+        shape = tuple(axis.extent for axis in axes)
+        like = self.fusion.stores[0].tensor
+        tensor = Tensor(name, value.dtype, like.device, shape, dense_strides(shape), value, like.origin)
+        return Store(tensor, linear(zip(axes, tensor.strides)), value)

@@ -1,0 +1,107 @@
+"""The pointwise scheduler: elementwise ops, broadcasts, views, cat, pad, gather and small windows."""
+
+from dataclasses import dataclass
+
+from torchfuser.ir.index import Axis
+from torchfuser.ir.nest import Binding, Store, Tiling
+from torchfuser.ir.sizes import ceil_div, power_of_two_above, product
+from torchfuser.schedule.accesses import Accesses
+from torchfuser.schedule.context import Context
+from torchfuser.schedule.domain import Fusion
+from torchfuser.schedule.inlining import Refusal
+
+WARPS = 4
+
+
+@dataclass(frozen=True)
+class Shape:
+    style: str
+    accesses: Accesses
+    groups: dict[str, list[Axis]]  # the factors of each tile axis, the fastest axis last
+
+
+def can_schedule(fusion: Fusion, context: Context) -> Refusal | Shape:
+    if fusion.reduced:
+        return Refusal("it has a reduction")
+    for shape in _shapes(Accesses(fusion, context)):
+        # A result that is smaller than the domain must span whole tile axes, or lanes would write it twice.
+        if all(_spans_whole(store, group) for store in fusion.stores for group in shape.groups.values()):
+            return shape
+    return Refusal("its results differ in shape in more ways than a tile has axes")
+
+
+def _spans_whole(store: Store, group: list[Axis]) -> bool:
+    return store.offset.axes.issuperset(group) or store.offset.axes.isdisjoint(group)
+
+
+def _shapes(accesses: Accesses) -> list[Shape]:
+    """Best first."""
+    context, order = accesses.context, accesses.order
+    flat = Shape("flat", accesses, {"index": order})
+    runs = accesses.runs(accesses.all)
+    if len(runs) < 2:
+        return [flat]
+    inner = runs[-1]
+    for access in accesses.large:
+        if access.fast not in (None, *inner) and access.strides.get(inner[-1]):
+            across = next(run for run in runs if access.fast in run)
+            others = [factor for factor in order if factor not in across + inner]
+            return [Shape("transposed tiles", accesses, {"batch": others, "row": across, "col": inner}), flat]
+
+    # In a 2-D tile, an operand that is broadcast along one axis is loaded and computed once for it.
+    tiles = Shape("2-D tiles", accesses, {"row": order[: -len(inner)], "col": inner})
+    stacked = Shape("2-D tiles", accesses, {"batch": order[: -len(inner + runs[-2])], "row": runs[-2], "col": inner})
+    length = product(factor.extent for factor in inner)
+    if context.aligned(length, accesses.width):
+        worthwhile = _fitting_block(context.estimate(length), 64) * accesses.itemsize >= 64
+    else:
+        contiguous = len(accesses.runs(accesses.large)) == 1
+        worthwhile = context.estimate(length) >= (context.rules.row_elements // 2 if contiguous else 32)
+    return [tiles, flat, stacked] if worthwhile else [flat, tiles, stacked]
+
+
+def _fitting_block(length: int, most: int) -> int:
+    """The largest block that leaves at most an eighth of the lanes idle."""
+    block = min(power_of_two_above(length), most)
+    while block > 1 and 8 * (-length % block) > length:
+        block //= 2
+    return block
+
+
+def schedule(shape: Shape) -> list[Tiling]:
+    accesses = shape.accesses.merged(shape.groups)
+    context, axes = accesses.context, accesses.fusion.factors
+    if not axes:
+        return [Tiling("pointwise", "scalar", (), WARPS, accesses.fusion.stores)]
+    transposed = shape.style == "transposed tiles"
+    window = None if transposed else accesses.window(axes[-1])
+    extents = [axis.extent for axis in axes[:-1]] + [window.lane.extent if window else axes[-1].extent]
+    lengths = list(map(context.estimate, extents))
+
+    area = _tile_area(accesses, transposed, product(lengths))
+    blocks = [1] * len(axes)
+    if len(axes) == 1:
+        blocks[0] = min(area, power_of_two_above(lengths[0]))
+    else:
+        side = 1 << area.bit_length() // 2 if transposed else context.rules.pointwise_row_bytes // accesses.itemsize
+        side = min(max(side, area // power_of_two_above(lengths[-2]), accesses.width), area)
+        blocks[-1] = max(_fitting_block(lengths[-1], side), min(power_of_two_above(lengths[-1]), 32, side))
+        blocks[-2] = min(area // blocks[-1], power_of_two_above(lengths[-2]))
+
+    bindings = tuple(
+        Binding(axis, block, dim, ceil_div(extent, block), False, window if axis is axes[-1] else None, axis is axes[-1] or transposed)
+        for dim, (axis, block, extent) in enumerate(zip(axes, blocks, extents))
+    )
+    return [Tiling("pointwise", shape.style, bindings, WARPS, accesses.fusion.stores, accesses.width)]
+
+
+def _tile_area(accesses: Accesses, transposed: bool, elements: int) -> int:
+    context = accesses.context
+    least = min(32 * WARPS * 16 // accesses.itemsize, context.rules.pointwise_bytes // accesses.itemsize)
+    area = context.rules.transpose_elements if transposed else context.rules.pointwise_bytes // accesses.itemsize
+    # Many operands already keep enough loads in flight, and a larger tile would only cost registers.
+    if len(accesses.large) > 4 and not transposed:
+        area = least
+    while area > least and elements < 2 * context.target.sms * area:
+        area //= 2
+    return area

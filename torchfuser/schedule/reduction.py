@@ -1,0 +1,18 @@
+"""The reduction scheduler: any axes, with producers and an epilogue, in one walk over the input."""
+
+from torchfuser.ir.nest import Tiling
+from torchfuser.schedule import rows
+from torchfuser.schedule.context import Context
+from torchfuser.schedule.domain import Fusion
+from torchfuser.schedule.inlining import Refusal
+
+
+def can_schedule(fusion: Fusion, context: Context) -> Refusal | rows.Rows:
+    found = rows.as_rows(fusion, context)
+    if isinstance(found, rows.Rows) and found.passes > 1:
+        return Refusal("a reduced value is broadcast back over its own axes")
+    return found
+
+
+def schedule(found: rows.Rows) -> list[Tiling]:
+    return rows.schedule("reduction", found)
