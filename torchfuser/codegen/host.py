@@ -107,7 +107,7 @@ class _HostWriter:
         """Memory is allocated where it is first needed."""
         if tensor not in self.names:
             self.scratch[tensor.name] += 1
-            self.names[tensor] = tensor.name + f"__again{self.scratch[tensor.name]}" * (self.scratch[tensor.name] > 1)
+            self.names[tensor] = tensor.name + f"__{self.scratch[tensor.name]}" * (self.scratch[tensor.name] > 1)
             self.lines.append(f"{self.names[tensor]} = Empty({self._layout(tensor)}, {tensor.dtype})")
         return self.names[tensor]
 

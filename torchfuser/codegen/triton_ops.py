@@ -49,7 +49,7 @@ def typed_constant(constant: Const, shape: str = "[]") -> Text:
 
 
 def _literal(constant: Const) -> str:
-    return constant.text if math.isfinite(constant.value) else f'float("{constant.text}")'
+    return constant.short_text if math.isfinite(constant.value) else f'float("{constant.text}")'
 
 
 def bare_constant(constant: Const) -> Text | None:

@@ -1,6 +1,7 @@
 """Writes one loop nest as the body of a Triton function. Every mask and placement is read, not decided, here."""
 
 from collections.abc import Iterable
+from math import prod
 
 import torch
 
@@ -9,7 +10,7 @@ from torchfuser.codegen.parameters import Parameters
 from torchfuser.ir.expr import TRUE, Apply, Const, Expr, Load, Position, Reduce, Scalar
 from torchfuser.ir.index import ZERO, Axis, Lookup
 from torchfuser.ir.nest import Binding, Carry, Lanes, Loop, LoopNest, Store, Transfer, needs
-from torchfuser.ir.node import Node
+from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.printer import ADD, UNARY, Printer, Text, call, infix
 from torchfuser.ir.sizes import Size
 from torchfuser.ir.target import Example
@@ -31,6 +32,7 @@ class TritonWriter(Printer):
         self.loops_left = [statement for statement in nest.body if isinstance(statement, Loop)]
         self.reloaded: set[Node] = set()
         self.barrier_due = not set(nest.reads).isdisjoint(nest.writes)
+        self.keep_shape = self._needed_in_own_shape()
 
         self.indent = "    "
         self._locate_program()
@@ -60,6 +62,25 @@ class TritonWriter(Printer):
     def _shape(self, axes: Iterable[Axis]) -> str:
         tile = self._tile(axes)
         return str([tile.get(dim, 1) for dim in self.dims] if tile else [])
+
+    def _is_full(self, node: Node) -> bool:
+        return len(self._tile(node.axes)) == len(self.dims)
+
+    def _needed_in_own_shape(self) -> set[Node]:
+        ends = [node for node in self.nest.nodes() if isinstance(node, Store | Lanes) and not self._is_full(node)]
+        ends += [update for loop in self.loops_left for update in loop.fold.updates]
+        return set(postorder(ends, operands=lambda node: () if self._is_full(node) else self.operands(node)))
+
+    def _spread_shape(self, load: Load) -> str | None:
+        """The whole tile's shape, for a broadcast operand that should be loaded in it.
+
+        Triton gives a load with an element per thread a layout of its own, and would then move the
+        whole tile through shared memory to match it.
+        """
+        own, whole = self._tile(load.axes), [binding.axis for binding in self.tiling.bindings]
+        large = prod(own.values()) >= 32 * self.tiling.warps
+        one_shape = len(whole) == len({binding.dim for binding in self.tiling.bindings})
+        return self._shape(whole) if large and one_shape and not self._is_full(load) and load not in self.keep_shape else None
 
     def size(self, size: Size) -> Text:
         return Text(str(size), UNARY) if type(size) is int else Text(self.parameters.size(size))
@@ -101,6 +122,8 @@ class TritonWriter(Printer):
     def _load(self, load: Load) -> Text:
         (transfer,) = self.predicates.transfers[load]
         args = self._address(load, transfer)
+        if shape := self._spread_shape(load):
+            args[0] = f"tl.broadcast_to({args[0]}, {shape})"
         if any(load in loop.body for loop in self.loops_left) and load not in self.nest.body:
             self.reloaded.add(load)  # ask the L2 to keep it for the next pass
             args.append('eviction_policy="evict_last"')

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -63,6 +64,12 @@ class Const(Expr):
         if self.dtype == torch.bool:
             return self.text == "True"
         return float(self.text) if self.dtype.is_floating_point else int(self.text)
+
+    @cached_property
+    def short_text(self) -> str:
+        """The fewest digits that give the same value in this dtype."""
+        short = repr(float(str(numpy.float32(self.value)))) if self.dtype == torch.float32 else self.text
+        return short if short == self.text or const(float(short), self.dtype) is self else self.text
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,14 +52,16 @@ class Printer:
         self.indent = ""
         self.text: dict[Node, Text] = {}
         self.names: Counter[str] = Counter()
-        self.uses: Counter[Node] = Counter()
+        self.operands = operands
+        self.uses: Counter[Node] = Counter()  # within the block being written
         for statement in body:
-            if isinstance(statement, Loop):
-                inside = set(statement.body)
-                for operand in (*statement.fold.updates, *(o for node in statement.body for o in operands(node))):
-                    self.uses[operand] += 1 if operand in inside else 2
+            if isinstance(statement, Loop):  # what a loop uses from outside is named, to show that it is hoisted
+                self.uses.update(2 * [node for node in self._uses_in(statement) if node not in statement.body])
             else:
                 self.uses.update(operands(statement))
+
+    def _uses_in(self, loop: Loop) -> Counter[Node]:
+        return Counter([*loop.fold.updates, *(operand for node in loop.body for operand in self.operands(node))])
 
     def emit(self, line: str) -> None:
         self.lines.append(self.indent + line)
@@ -80,7 +82,7 @@ class Printer:
     def define(self, node: Node) -> None:
         text = self.render(node)
         pinned = isinstance(node, Load | Reduce | Lookup) or self.uses[node] > 1 or len(text.source) > LONGEST_INLINE
-        if pinned and not isinstance(node, Const) and not text.source.lstrip("-").replace(".", "_").isidentifier():
+        if pinned and not isinstance(node, Const) and not text.source.replace("_", "").isalnum():
             name = self.fresh(_stem(node))
             self.emit(f"{name} = {text.source}")
             text = Text(name)
@@ -91,12 +93,12 @@ class Printer:
         for carry in fold.carries:
             self.emit(f"{carry.name} = {self.initial(carry)}")
         self.emit(self.loop_header(loop.binding))
-        self.indent += "    "
+        outside, self.uses, self.indent = self.uses, self._uses_in(loop), self.indent + "    "
         self.write(loop.body)
-        if fold.carries:
-            updates = ", ".join(self.text[update].source for update in fold.updates)
-            self.emit(f"{', '.join(carry.name for carry in fold.carries)} = {updates}")
-        self.indent = self.indent[:-4]
+        # An update reads only its own carry and its anchors', which come first and so are assigned last.
+        for carry, update in reversed(list(zip(fold.carries, fold.updates))):
+            self.emit(f"{carry.name} = {self.text[update].source}")
+        self.uses, self.indent = outside, self.indent[:-4]
 
     def render(self, node: Node) -> Text:
         text = self.text
@@ -112,7 +114,7 @@ class Printer:
                 return text[node.base]
             case Below():
                 return infix("lt", text[node.index], self.size(node.bound))
-            case Apply(op="not", args=(Below() as test,)) if self.uses[test] == 1:
+            case Apply(op="not", args=(Below() as test,)) if not self.text[test].source.isidentifier():
                 return infix("ge", text[test.index], self.size(test.bound))
             case Apply(op="not"):
                 return Text("~" + text[node.args[0]].above(MULTIPLY), UNARY)
@@ -155,7 +157,7 @@ class Printer:
         text = self.text
         match node:
             case Const():
-                return Text(node.text, UNARY)
+                return Text(node.short_text, UNARY)
             case Scalar(source=source):
                 return Text(source.source if isinstance(source, HostValue) else str(source), LOOSE)
             case Position():

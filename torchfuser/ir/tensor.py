@@ -167,6 +167,7 @@ class Graph:
     outputs: list[Any] = field(default_factory=list)
     constants: dict[Tensor, Any] = field(default_factory=dict)
     bindings: dict[str, str] = field(default_factory=dict)  # symbols that the inputs decide, as Python source
+    examples: dict[str, int] = field(default_factory=dict)  # the values of those symbols while tracing
     unchecked: list[Tensor] = field(default_factory=list)  # inputs whose strides no guard covers
 
     @property

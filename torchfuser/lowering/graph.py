@@ -56,6 +56,7 @@ class _GraphLowering:
                 self.graph.outputs = list(map_arg(node.args[0], self.values.__getitem__))
             if isinstance(view := self.values.get(node), View):
                 self.holders.setdefault(view.tensor, []).append(node)
+        self.graph.examples = self.symbols.examples()
         return self.graph
 
     def _take_inputs(self, nodes: list[Node]) -> None:

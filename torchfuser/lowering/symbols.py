@@ -21,6 +21,7 @@ class Symbols:
     def __init__(self, from_inputs: dict[str, str]) -> None:
         self.scopes = [from_inputs]  # the host program's assignments, in the order in which it makes them
         self.scope_of: dict[sympy.Symbol, int] = {}
+        self.meanings: dict[str, sympy.Expr] = {}
         self.shape_env: Any = None
         self.polynomial = cache(self._polynomial)
         self.derived = cache(self._derived)
@@ -40,6 +41,12 @@ class Symbols:
                     self.scopes.append(scope)
                 (symbol,) = unknown
                 scope[symbol.name], self.scope_of[symbol] = solved, len(self.scopes) - 1
+
+    def examples(self) -> dict[str, int]:
+        """The traced value of each symbol that the inputs decide and that a size uses."""
+        known = self.shape_env.backed_var_to_val if self.shape_env else {}
+        values = {name: expr.xreplace(known) for name, expr in self.meanings.items() if name in self.scopes[0]}
+        return {name: int(value) for name, value in values.items() if not sympy.sympify(value).free_symbols}
 
     def knows(self, value: Any) -> bool:
         return value.node.expr.free_symbols <= self.scope_of.keys()
@@ -97,6 +104,7 @@ class Symbols:
         return self._symbol(name, expr)
 
     def _symbol(self, name: str, expr: sympy.Expr) -> sympy.Symbol:
+        self.meanings[name] = expr
         least = self.shape_env.bound_sympy(expr).lower
         sign = {"positive": True} if least >= 1 else {"nonnegative": True} if least >= 0 else {}
         return sympy.Symbol(name, integer=True, **sign)

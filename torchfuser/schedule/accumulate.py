@@ -63,7 +63,7 @@ def _one_pass(reductions: list[Reduce], tiling: Tiling, results: dict[Node, Expr
         else:  # one element deviates from itself by nothing
             step[reduction] = const(0, value.dtype) if reduction.rule == "variance" else _lanes(op, value, serial)
         spans = step[reduction].axes.union(*(carries[anchor].axes for anchor in anchors))
-        carries[reduction] = Carry(f"{op}{len(results) + len(carries)}", identity(op, value.dtype), spans)
+        carries[reduction] = Carry(f"running_{op}{len(results) + len(carries)}", identity(op, value.dtype), spans)
         after = [merged[anchor] for anchor in anchors]
         parts = [rebase(reduction, t[reduction], [t[anchor] for anchor in anchors], after) for t in (carries, step)]
         merged[reduction] = combine(op, *parts)

@@ -91,10 +91,11 @@ def _scatter_penalty(access: Load | Store, nest: LoopNest) -> float:
 
 
 def arithmetic_us(nest: LoopNest, target: Target, example: Example) -> float:
-    axes = [binding.axis for binding in nest.tiling.bindings]
+    longest = sorted((binding for binding in nest.tiling.bindings), key=lambda b: example.estimate(b.axis.extent))
+    axes = list({binding.dim: binding.axis for binding in longest}.values())
     elements = product(example.estimate(axis.extent) for axis in axes)
     # A thread computes a value that is broadcast once for several of its elements.
-    per_element = sum(instructions(node) * (1 if node.axes.issuperset(axes) else 1 / 8) for node in nest.nodes())
+    per_element = sum(instructions(node) * (1 if node.axes.issuperset(axes) else 1 / 16) for node in nest.nodes())
     return elements * per_element / target.instructions_per_us
 
 

@@ -175,7 +175,8 @@ def _parts(merged: Accesses, tile: Tile) -> int:
     row, col = merged.axis("row"), merged.axis("col")
     assert col is not None
     programs = ceil_div(context.estimate(row.extent), tile.rows) if row else 1
-    if programs >= 2 * target.sms or merged.nbytes / programs < 1.5 * target.bytes_per_launch / target.sms:
+    launches_long = merged.nbytes / programs / (target.bytes_per_launch / target.sms)
+    if programs >= 2 * target.sms or launches_long < (1 if merged.nbytes > target.bytes_per_launch else 3):
         return 1
     steps = ceil_div(context.estimate(col.extent), tile.cols)
     wanted = min(max(context.rules.programs_per_sm * target.sms // programs, 1), MOST_PARTS)
@@ -264,6 +265,6 @@ def _tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
         Binding(col, tile.cols, len(row), tile.parts, not covered, tile.window, tile.inner),
     )
     warps = warps_for(merged.context, tile.rows * tile.cols)
-    if not tile.whole and tile.rows * tile.cols <= merged.context.rules.loop_elements:
+    if (not tile.whole or name == "reduction") and tile.rows * tile.cols <= merged.context.rules.loop_elements:
         warps = 4
     return Tiling(name, style, bindings, warps, merged.fusion.stores, merged.width)

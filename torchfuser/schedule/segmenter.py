@@ -25,7 +25,7 @@ from torchfuser.schedule.seeds import find_seeds, in_pieces
 
 MOST_SEEDS = 40
 MOST_NODES = 1200
-MOST_TENSORS = 48
+MOST_TENSORS = 32
 NEIGHBOURS = 6  # among the many readers of one tensor, how many are tried with each
 
 
@@ -158,7 +158,8 @@ class _Segmenter:
         stored = {s.tensor for s in seeds if s.tensor in self.roots or not inside.issuperset(self.readers[s.tensor])}
         fusion = fuse(seeds, stored)
         tensors = stored.union(load.tensor for seed in seeds for load in seed.loads)
-        if len(seeds) > 1 and (len(fusion.nodes) > MOST_NODES or len(tensors) > MOST_TENSORS):
+        widest = max(len(seed.loads) for seed in seeds)  # a wide cat may still take an epilogue
+        if len(seeds) > 1 and (len(fusion.nodes) > MOST_NODES + 16 * widest or len(tensors) > MOST_TENSORS + widest):
             raise Refusal("one kernel would be too large for its registers")
         nests = registry.schedule(fusion, self.context)
         return Segment(list(seeds), nests, cost.time_us(nests, self.context.target, self.context.example))

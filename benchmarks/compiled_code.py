@@ -1,0 +1,78 @@
+"""What a kernel's compiled code looks like. None of this needs a GPU."""
+
+import re
+import subprocess
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from math import prod
+
+import triton
+
+from torchfuser.ir.expr import Load
+from torchfuser.ir.nest import Store
+from torchfuser.runtime.compiler import compile_kernel
+from torchfuser.schedule.cost import elements_touched
+
+ACCESS = re.compile(r"\b(?:ld|st)\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\b")
+LOCATION = re.compile(r"\.loc\s+\d+ (\d+) ")
+
+
+@dataclass
+class CompiledCode:
+    registers: int
+    spilled_bytes: int
+    access_bytes: dict[int, int]  # the widest access of each line of the kernel's code
+    instructions: Counter
+    reshuffled: int  # elements of the largest tile that changes its layout, through shared memory
+
+
+def cuobjdump(cubin, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, file.name]
+        tools = {"PATH": triton.knobs.nvidia.nvdisasm.path.rpartition("/")[0]}
+        return subprocess.run(command, env=tools, capture_output=True, text=True, check=True).stdout
+
+
+def inspect(kernel, capability=90, disassemble=False):
+    compiled = compile_kernel(kernel, capability)
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", cuobjdump(compiled.asm["cubin"], "-res-usage")))
+    widths, line, in_asm = {}, 0, False
+    for text in compiled.asm["ptx"].splitlines():
+        if "inline asm" in text:  # locations inside count the lines of the assembly
+            in_asm = "begin" in text
+        elif not in_asm and (found := LOCATION.search(text)):
+            line = int(found[1])
+        elif found := ACCESS.search(text):
+            widths[line] = max(widths.get(line, 0), int(found[1] or 1) * int(found[2]) // 8)
+    sass = cuobjdump(compiled.asm["cubin"], "-sass") if disassemble else ""
+    opcodes = Counter(re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@!?U?P\d+\s+)?([A-Z0-9]+)", sass))
+    del opcodes["NOP"]
+    shapes = re.findall(r"convert_layout [^<]*tensor<((?:\d+x)+)", compiled.asm["ttgir"])
+    reshuffled = max((prod(map(int, shape[:-1].split("x"))) for shape in shapes), default=0)
+    return CompiledCode(int(usage["REG"]), int(usage["STACK"]), widths, opcodes, reshuffled)
+
+
+def large_access_widths(launch, example, code, least_bytes):
+    """The width in bytes of each load and store that moves at least so much."""
+    functions = re.split(r"(?m)^(?=def )", launch.kernel.code)
+    starts = [sum(text.count("\n") for text in functions[:number]) for number in range(len(functions))]
+    lines = {
+        re.match(r"def (\w+)", text)[1]: [
+            start + number for number, line in enumerate(text.splitlines(), 1) if re.search(r"tl\.(load|store)\(", line)
+        ]
+        for text, start in zip(functions[1:], starts[1:])
+    }
+    owners = re.findall(r"(?m)^ +(section\d+)\(", launch.kernel.code) or [launch.kernel.name]
+    widths = []
+    for nest, owner in zip(launch.nests, owners, strict=True):
+        remaining = iter(lines[owner])
+        for node in nest.nodes():
+            if isinstance(node, Load | Store):
+                # The second transfer of a store is only the edge of a row.
+                first, *_ = [next(remaining) for _ in nest.predicates.transfers[node]]
+                if elements_touched(node, example) * node.tensor.dtype.itemsize >= least_bytes:
+                    widths.append(code.access_bytes[first])
+    return widths

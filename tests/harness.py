@@ -1,0 +1,230 @@
+"""Runs a function compiled and eagerly, and holds the two together, on a GPU or in the interpreter.
+
+Every buffer that a host program allocates is poisoned and surrounded by guard bands. In the
+interpreter, every access is also checked against the tensors of its launch, no element may be
+written twice, and programs run in a shuffled order.
+"""
+
+import random
+import sys
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torchfuser.frontend import pipeline
+from torchfuser.ir import target as targets
+from torchfuser.ir.tensor import Call, CallKind
+from torchfuser.runtime import interpreter, memory, program
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+BAND, POISON = 256, 0xFF  # all ones is NaN in every float, and -1 in every signed integer
+
+# So small that tensors of a few thousand elements take the split, looped and windowed schedules.
+SMALL_GPU = targets.Target(
+    "a small GPU", targets.target_for(torch.device(DEVICE)).capability, 4, registers=2048, l2_bytes=1 << 16, bytes_per_us=2e3
+)
+
+
+def randn(*shape, dtype=torch.float32, grad=False):
+    return torch.randn(shape, device=DEVICE).to(dtype).requires_grad_(grad)
+
+
+def randint(low, high, *shape, dtype=torch.int64):
+    return torch.randint(low, high, shape, device=DEVICE, dtype=dtype)
+
+
+@dataclass
+class Record:
+    """What the backend planned and launched."""
+
+    plans: list = field(default_factory=list)
+    launched: list = field(default_factory=list)  # kernels, in order
+    traffic: list = field(default_factory=list)  # per launch: the addresses that each load and store touched
+
+    @property
+    def launches(self):
+        return [launch for plan in self.plans for launch in plan.launches]
+
+    @property
+    def nests(self):
+        return [nest for launch in self.launches for nest in launch.nests]
+
+    @property
+    def styles(self):
+        return [f"{nest.tiling.scheduler}: {nest.tiling.style}" for nest in self.nests]
+
+    @property
+    def fallbacks(self):
+        calls = [step for plan in self.plans for step in plan.steps if isinstance(step, Call)]
+        return [call.op for call in calls if call.kind is CallKind.FALLBACK]
+
+
+def _span_bytes(shape, strides, itemsize):
+    return 0 if 0 in shape else (1 + sum((n - 1) * stride for n, stride in zip(shape, strides))) * itemsize
+
+
+@contextmanager
+def _checked_accesses(kernel, tensors, sites):
+    ranges = []
+    for number, tensor in enumerate(tensors):
+        start, nbytes = tensor.data_ptr(), _span_bytes(tensor.shape, tensor.stride(), tensor.element_size())
+        if tensor.untyped_storage().nbytes() > nbytes:  # as_strided may reach all of it
+            start, nbytes = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+        ranges.append((start, start + nbytes + (15 if number in kernel.overread else 0)))
+    builder = interpreter._builder
+
+    def watched(kind, original, mask_at):
+        def access(*args):
+            addresses = args[0].data[numpy.broadcast_to(args[mask_at].data, args[0].data.shape)]
+            if addresses.size:
+                low, high = int(addresses.min()), int(addresses.max())
+                assert any(start <= low and high < end for start, end in ranges), f"a stray {kind} in\n{kernel.code}"
+                lines, frame = [], sys._getframe()
+                while frame:
+                    lines += [frame.f_lineno] * frame.f_code.co_filename.startswith("<torchfuser")
+                    frame = frame.f_back
+                sites[kind, args[0].get_element_ty().primitive_bitwidth, *lines].append(addresses)
+            return original(*args)
+
+        return access
+
+    with (
+        mock.patch.object(builder, "create_masked_load", watched("load", builder.create_masked_load, 1)),
+        mock.patch.object(builder, "create_masked_store", watched("store", builder.create_masked_store, 2)),
+    ):
+        yield
+    for (kind, *_), batches in sites.items():
+        if kind == "store":
+            written = numpy.concatenate(batches)
+            assert len(numpy.unique(written)) == len(written), f"an element has several writers in\n{kernel.code}"
+
+
+@contextmanager
+def recording(target=None, audit=True):
+    """Compile under this to see what ran. `audit=False` drops the slower checks, for large models."""
+    record, banded = Record(), {}
+    real_launcher, real_plan = program._launcher, pipeline.Planner.plan
+
+    def allocate(device):
+        def empty(shape, strides, dtype):
+            nbytes = _span_bytes(shape, strides, dtype.itemsize)
+            raw = torch.full((nbytes + 2 * BAND,), POISON, dtype=torch.uint8, device=device)
+            tensor = torch.empty(0, dtype=dtype, device=device).set_(raw.untyped_storage()[BAND : BAND + nbytes], 0, shape, strides)
+            banded[tensor.data_ptr()] = raw
+            return tensor
+
+        return empty
+
+    def launcher(kernel, *settings):
+        launch = real_launcher(kernel, *settings)
+
+        def watched(stream, programs, tensors, numbers):
+            sites = defaultdict(list)
+            with ExitStack() as stack:
+                if audit and DEVICE == "cpu":
+                    stack.enter_context(_checked_accesses(kernel, tensors, sites))
+                launch(stream, programs, tensors, numbers)
+            record.launched.append(kernel)
+            record.traffic.append(sites)
+            for raw in (banded[t.data_ptr()] for t in tensors if t.data_ptr() in banded):
+                assert (raw[:BAND] == POISON).all() and (raw[-BAND:] == POISON).all(), f"a guard band changed:\n{kernel.code}"
+
+        return watched
+
+    def plan(self, example):
+        made = real_plan(self, example)
+        record.plans.append(made[0])
+        return made
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(program, "_launcher", launcher))
+        stack.enter_context(mock.patch.object(pipeline.Planner, "plan", plan))
+        stack.enter_context(mock.patch.object(interpreter, "program_order", lambda n: random.Random(n).sample(range(n), n)))
+        if audit:
+            stack.enter_context(mock.patch.object(memory, "allocator", allocate))
+        if target:
+            stack.enter_context(mock.patch.object(targets, "target_for", lambda device: target))
+        yield record
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def copy_of(args):
+    """Equal tensors with the same strides, offsets and shared storages."""
+    storages = {}
+
+    def copy(tensor):
+        storage = storages.setdefault(tensor.untyped_storage()._cdata, tensor.untyped_storage().clone())
+        fresh = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return fresh.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(torch.Tensor, copy, args)
+
+
+def observe(fn, args):
+    """Values (outputs, inputs afterwards, gradients), the inputs that each output aliases, and output strides."""
+    returned = fn(*args)
+    outputs, inputs = tensors(returned), tensors(args)
+    aliases = [[torch._C._is_alias_of(o, i) for i in inputs] for o in outputs]
+    layouts = [[s for s, n in zip(o.stride(), o.shape) if n > 1] if o.numel() else [] for o in outputs]
+    ends, grads = [o for o in outputs if o.requires_grad], ()
+    if ends and (trained := [i for i in inputs if i.requires_grad]):
+        seeds = [torch.linspace(-1, 2, o.numel(), device=o.device).to(o.dtype).view(o.shape) for o in ends]
+        grads = torch.autograd.grad(ends, trained, seeds, allow_unused=True)
+    numbers = [leaf for leaf in tree_leaves(returned) if not isinstance(leaf, torch.Tensor)]
+    return [t.detach().clone() for t in tensors((outputs, inputs, grads))], (aliases, layouts, numbers)
+
+
+def assert_same(got, want, exact=False, rtol=None, atol=None):
+    (values, structure), (wanted_values, wanted_structure) = got, want
+    for number, (a, b) in enumerate(zip(values, wanted_values, strict=True)):
+        loose = b.is_floating_point() or b.is_complex()
+        tolerance = {"rtol": 0, "atol": 0} if exact or not loose else {"rtol": rtol, "atol": atol}
+        torch.testing.assert_close(a, b, **tolerance, equal_nan=True, msg=lambda text, n=number: f"value {n}: {text}")
+        if exact and b.is_floating_point():
+            assert torch.equal(a.signbit() & (a == 0), b.signbit() & (b == 0)), "a zero has the wrong sign"
+    assert structure == wanted_structure
+
+
+def check(fn, *args, more=(), target=None, dynamic=None, fallbacks=(), launches=True, fullgraph=True, **tolerance):
+    """Compare with eager on `args`, then on each tuple in `more`, gradients included. Returns the Record.
+
+    Unless told otherwise, it also asserts that generated kernels ran and that nothing fell back.
+    """
+    with recording(target) as record:
+        compiled = torch.compile(fn, backend="torchfuser", fullgraph=fullgraph, dynamic=dynamic)
+        for call in (args, *more):
+            assert_same(observe(compiled, copy_of(call)), observe(fn, copy_of(call)), **tolerance)
+    assert not launches or record.launched, "no generated kernel ran"
+    assert fallbacks is None or sorted(set(record.fallbacks)) == sorted(fallbacks)
+    return record
+
+
+def check_accuracy(fn, *args, target=None, dynamic=None, more=()):
+    """For sums and composite ops: the error against float64 must be comparable to eager's. Returns the Record."""
+    widen = lambda t: t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+    with recording(target) as record:
+        compiled = torch.compile(fn, backend="torchfuser", fullgraph=True, dynamic=dynamic)
+        for call in (args, *more):
+            (got, structure), (eager, wanted_structure) = observe(compiled, copy_of(call)), observe(fn, copy_of(call))
+            truth, _ = observe(fn, tree_map_only(torch.Tensor, widen, copy_of(call)))
+            assert structure == wanted_structure
+            for number, (a, b, c) in enumerate(zip(got, eager, truth, strict=True)):
+                assert (a.dtype, a.shape) == (b.dtype, b.shape)
+                if not b.is_floating_point():
+                    assert torch.equal(a, b), f"value {number}"
+                    continue
+                finite = b.isfinite()
+                torch.testing.assert_close(a[~finite], b[~finite], equal_nan=True)
+                ours, theirs, size = ((x.double() - y)[finite].norm() for x, y in ((a, c), (b, c), (c, 0)))
+                roundings = 1 if b.dtype.itemsize < 4 else 8
+                assert ours <= 3 * theirs + roundings * torch.finfo(b.dtype).eps * size, f"value {number}: {ours}, eager {theirs}"
+    assert record.launched and not record.fallbacks
+    return record

@@ -1,0 +1,272 @@
+"""Every schedule against eager, on ragged sizes, and on a small GPU that forces the larger ones."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.harness import SMALL_GPU, check, check_accuracy, randint, randn
+
+BF16 = torch.bfloat16
+DTYPES = pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
+
+
+def took(record, *phrases):
+    assert any(all(phrase in style for phrase in phrases) for style in record.styles), record.styles
+
+
+def windowed(record):
+    return any(binding.window for nest in record.nests for binding in nest.tiling.bindings)
+
+
+def nhwc(*shape, **options):
+    grad = options.pop("grad", False)
+    return randn(*shape, **options).contiguous(memory_format=torch.channels_last).requires_grad_(grad)
+
+
+# Pointwise
+
+
+@pytest.mark.quick
+@DTYPES
+@pytest.mark.parametrize(
+    ("shape", "other", "style"),
+    [((37, 41), (37, 41), "flat"), ((37, 64), (64,), "2-D"), ((5, 7, 64), (7, 1), "2-D"), ((300, 3), (3,), "flat"), ((), (), "scalar")],
+)
+def test_broadcasts(shape, other, style, dtype):
+    took(check(lambda x, y: x * y + y, randn(*shape, dtype=dtype), randn(*other, dtype=dtype), exact=True), style)
+
+
+@pytest.mark.parametrize("target", [None, SMALL_GPU])
+@pytest.mark.parametrize("shape", [(70, 45), (3, 33, 20)])
+def test_operands_that_disagree_on_the_fast_axis(shape, target):
+    y = randn(*shape[:-2], shape[-1], shape[-2])
+    took(check(lambda x, y: x + y.mT, randn(*shape), y, target=target, exact=True), "transposed")
+
+
+@DTYPES
+@pytest.mark.parametrize("shapes", [[(2003,), (2003,)], [(13, 197), (197,)], [(13, 197), (13, 1)]])
+def test_odd_lengths_use_an_aligned_window(shapes, dtype):
+    assert windowed(check(lambda x, y: x - y, *(randn(*s, dtype=dtype) for s in shapes), target=SMALL_GPU, exact=True))
+
+
+def test_window_over_a_shifted_slice():
+    assert windowed(check(lambda x: x[3:-2] * 2, randn(2500), target=SMALL_GPU, exact=True))
+
+
+def test_results_of_different_shapes_share_a_kernel():
+    def fn(x, w):
+        scale = w.exp()
+        return x * scale, scale
+
+    assert len(check(fn, randn(70, 96), randn(96), target=SMALL_GPU).launched) == 1
+
+
+def test_independent_tensors_share_a_launch():
+    old, new = ([randn(*shape) for shape in [(40, 40), (7,), (300,), (), (7,), (5, 3)]] for _ in range(2))
+    record = check(lambda old, new: [a * 0.99 + b * 0.01 for a, b in zip(old, new)], old, new, exact=True)
+    assert len(record.launched) == 1
+
+
+def test_independent_reductions_share_launches():
+    grads = [randn(*shape) for shape in [(90, 90), (7,), (300,), (2000,), (7,)] * 3]
+    record = check_accuracy(lambda gs: torch.stack([g.square().sum() for g in gs]).sum().sqrt(), grads, target=SMALL_GPU)
+    assert len(record.launched) <= 3
+
+
+@pytest.mark.parametrize("target", [None, SMALL_GPU])
+@pytest.mark.parametrize("widths", [(16, 40, 9), (1, 1), (3, 50, 2, 8), (32, 32)])
+def test_cat(widths, target):
+    check(lambda *xs: torch.cat([x.relu() for x in xs], 1), *(randn(19, w, grad=True) for w in widths), target=target, exact=True)
+
+
+@DTYPES
+def test_rotary_embedding_reads_each_half_once(dtype):
+    def fn(x, cos, sin):
+        x = x.transpose(1, 2)
+        return x * cos + torch.cat((-x[..., 16:], x[..., :16]), -1) * sin
+
+    args = randn(2, 9, 3, 32, dtype=dtype, grad=True), randn(9, 32, dtype=dtype), randn(9, 32, dtype=dtype)
+    record = check(fn, *args, target=SMALL_GPU, exact=True)
+    once = sum(2 * t.numel() * t.element_size() for t in args) - 2 * args[1].numel() * args[1].element_size()
+    assert [launch.bytes_moved for launch in record.launches] == [once, once]
+
+
+def test_gated_activation_is_one_kernel_each_way():
+    def fn(x):
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate) * up
+
+    x = randn(21, 96, grad=True)
+    record = check_accuracy(fn, x, target=SMALL_GPU)
+    assert [launch.bytes_moved for launch in record.launches] == [x.nbytes * 3 // 2, x.nbytes * 5 // 2]
+
+
+def test_uint8_image():
+    def fn(image, mean):
+        return ((image.permute(0, 3, 1, 2) / 256 - mean) * 3).to(BF16).contiguous()
+
+    check(fn, randint(0, 256, 2, 9, 11, 3, dtype=torch.uint8), randn(3, 1, 1), target=SMALL_GPU, exact=True)
+
+
+# Reductions
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims", "target", "style"),
+    [
+        pytest.param((37, 50), 1, None, "inner, in registers", marks=pytest.mark.quick),
+        ((50, 37), 0, None, "outer, in registers"),
+        ((5, 21, 40), 1, None, "middle, in registers"),
+        ((21, 13), None, None, "whole, in registers"),
+        ((6, 5, 7), (0, 2), None, "inner, in registers"),
+        pytest.param((11, 300), 1, SMALL_GPU, "inner, looped", marks=pytest.mark.quick),
+        ((21, 300), 0, SMALL_GPU, "outer, looped"),
+        pytest.param((3, 2001), 1, SMALL_GPU, "inner, split"),
+        ((301, 32), 0, SMALL_GPU, "outer, split"),
+        ((304, 6), 0, SMALL_GPU, "outer, split"),
+        ((2, 150, 33), 1, SMALL_GPU, "middle, split"),
+        pytest.param((71, 73), None, SMALL_GPU, "whole, split", marks=pytest.mark.quick),
+        ((40, 3, 49), (0, 2), SMALL_GPU, "inner, split"),
+        ((300, 12), 1, SMALL_GPU, "inner, in registers"),
+    ],
+)
+def test_reductions(shape, dims, target, style):
+    def fn(x):
+        return x.sum(dims), x.amax(dims or ()) if dims != 0 else x.amax(0), *torch.var_mean(x + 100, dims), (x > 3).any(dims)
+
+    took(check_accuracy(fn, randn(*shape), target=target), "reduction", style)
+
+
+@pytest.mark.parametrize("shape_and_dim", [((9, 40), 1), ((9, 700), 1), ((2, 3001), 1), ((700, 33), 0), ((21, 300), 0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_arg_reductions_take_the_first_tie(shape_and_dim, dtype):
+    shape, dim = shape_and_dim
+    x = randint(-20, 20, *shape).to(dtype)
+    if dtype.is_floating_point:
+        x.select(1 - dim, 0)[[31 % shape[dim], -1]] = torch.nan
+        x.select(1 - dim, 1)[:] = -torch.inf
+    record = check(lambda x: (x.argmax(dim), *x.min(dim)), x, target=SMALL_GPU, exact=True)
+    assert all(launch.scheduler == "reduction" for launch in record.launches)
+
+
+def test_bias_gradient_beside_a_pointwise_result():
+    x, bias = randn(150, 64, grad=True), randn(64, grad=True)
+    record = check_accuracy(lambda x, b: F.gelu(x + b), x, bias, target=SMALL_GPU)
+    assert sum(launch.bytes_moved for launch in record.plans[1].launches) < 3.2 * x.nbytes
+
+
+# Normalizations
+
+
+def softmax_by_hand(x, dim):
+    e = (x - x.amax(dim, keepdim=True)).exp()
+    return e / e.sum(dim, keepdim=True)
+
+
+def entropy(x, dim):
+    return -(x.softmax(dim) * x.log_softmax(dim)).sum(dim)
+
+
+ROWS = [
+    pytest.param((9, 197), 1, "inner, in registers", marks=pytest.mark.quick),
+    pytest.param((9, 1101), 1, "inner, looped", marks=pytest.mark.quick),
+    pytest.param((2, 3003), 1, "inner, split"),
+    ((3, 21, 40), 1, "middle, in registers"),
+    ((301, 32), 0, "outer, split"),
+    ((150, 270), 0, "outer, looped"),
+]
+
+
+@DTYPES
+@pytest.mark.parametrize(("shape", "dim", "style"), ROWS)
+def test_softmax(shape, dim, style, dtype):
+    x = randn(*shape, dtype=dtype, grad=True)
+    took(check_accuracy(lambda x: (x * 4).softmax(dim), x, target=SMALL_GPU), "normalization", style.split(",")[0])
+
+
+@pytest.mark.parametrize("fn", [softmax_by_hand, torch.log_softmax, torch.logsumexp])
+@pytest.mark.parametrize(("shape", "dim", "style"), ROWS[:5])
+def test_rows_with_infinities(shape, dim, style, fn):
+    x = randn(*shape) * 10 - 300
+    rows = x.movedim(dim, -1)
+    rows[..., 0, : shape[dim] - 3] = -torch.inf
+    rows[..., 1, :] = -torch.inf
+    more = x.clone()
+    more.movedim(dim, -1)[..., 0, -2] = torch.inf
+    more.movedim(dim, -1)[..., 1, 5] = torch.nan
+    took(check_accuracy(lambda x: fn(x, dim), x, more=[(more,)], target=SMALL_GPU), style)
+
+
+@pytest.mark.parametrize("fn", [torch.logsumexp, entropy, torch.var, lambda x, dim: (x.softmax(dim) * x).sum(dim)])
+@pytest.mark.parametrize("shape", [(9, 1101), (2, 3003)])
+def test_online_rewrites_read_a_long_row_once(fn, shape):
+    x = randn(*shape) * 3 + 20
+    record = check_accuracy(lambda x: fn(x, 1), x, target=SMALL_GPU)
+    assert sum(launch.bytes_moved for launch in record.launches) < 1.1 * x.nbytes
+
+
+def test_three_dependent_passes():
+    def fn(x):
+        centred = x - x.mean(1, keepdim=True)
+        return centred / centred.abs().amax(1, keepdim=True)
+
+    for shape, style in [((9, 1101), "looped"), ((2, 3003), "split")]:
+        took(check_accuracy(fn, randn(*shape), target=SMALL_GPU), "normalization", style)
+
+
+@DTYPES
+@pytest.mark.parametrize("norm", [F.layer_norm, F.rms_norm])
+@pytest.mark.parametrize(("shape", "target"), [((70, 48), None), ((3, 200), None), ((7, 23, 100), SMALL_GPU)])
+def test_norm_backward_is_one_pass_over_rows_and_columns(shape, target, norm, dtype):
+    x, weight = randn(*shape, dtype=dtype, grad=True), randn(shape[-1], dtype=dtype, grad=True)
+    took(check_accuracy(lambda x, w: norm(x, w.shape, w, eps=1e-5), x, weight, target=target), "row_column")
+
+
+def test_norm_backward_of_rows_too_long_to_hold():
+    args = randn(9, 1500, grad=True), randn(1500, grad=True), randn(1500, grad=True)
+    record = check_accuracy(lambda x, w, b: F.layer_norm(x, w.shape, w, b), *args, target=SMALL_GPU)
+    assert not any("row_column" in style for style in record.styles)
+
+
+NORMS = {
+    "batch": lambda x, w, b: F.batch_norm(x, None, None, w, b, training=True).relu(),
+    "group": lambda x, w, b: F.silu(F.group_norm(x, 2, w, b)),
+    "instance": lambda x, w, b: F.instance_norm(x, weight=w, bias=b),
+}
+
+
+@pytest.mark.parametrize("target", [None, SMALL_GPU], ids=["default", "small"])
+@pytest.mark.parametrize("make", [randn, nhwc])
+@pytest.mark.parametrize("norm", NORMS)
+def test_image_norms(norm, make, target):
+    x = (make(3, 6, 19, 20) + 5).requires_grad_()
+    check_accuracy(NORMS[norm], x, randn(6, grad=True), randn(6, grad=True), target=target)
+
+
+@pytest.mark.parametrize("target", [None, SMALL_GPU], ids=["default", "small"])
+@pytest.mark.parametrize("make", [randn, nhwc])
+def test_batch_norm_updates_its_running_statistics(make, target):
+    fn = lambda x, mean, var: F.batch_norm(x, mean, var, training=True)
+    record = check_accuracy(fn, make(4, 6, 19, 20), randn(6), randn(6).abs(), target=target)
+    assert len(record.launched) <= 3
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("options", [{}, {"ignore_index": 3}, {"label_smoothing": 0.1}, {"weighted": True, "label_smoothing": 0.2}], ids=str)
+def test_cross_entropy_reads_the_logits_once_each_way(options, reduction):
+    options = dict(options)
+    weighted = options.pop("weighted", False)
+
+    def fn(x, labels, weight):
+        return F.cross_entropy(x, labels, weight if weighted else None, reduction=reduction, **options)
+
+    x, labels = randn(12, 1203, grad=True), randint(0, 1203, 12)
+    labels[2] = 3
+    record = check_accuracy(fn, x, labels, randn(1203).abs(), target=SMALL_GPU)
+    forward, backward = (sum(launch.bytes_moved for launch in plan.launches) for plan in record.plans)
+    assert forward < 1.25 * x.nbytes and backward < 2.25 * x.nbytes
+
+
+def test_embedding_into_a_norm():
+    fn = lambda ids, table, w: F.layer_norm(F.embedding(ids, table) + 1, w.shape, w)
+    assert len(check_accuracy(fn, randint(0, 50, 3, 7), randn(50, 45), randn(45)).launched) == 1
