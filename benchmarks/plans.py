@@ -59,7 +59,9 @@ def code_summary(report, capability=90):
         "registers": max(code.registers for code in codes.values()),
         "spilled": sum(code.spilled_bytes for code in codes.values()),
         "reshuffled": max(code.reshuffled for code in codes.values()),
-        "instructions": codes[main.kernel].instructions.total() / per_thread if straight and len(main.nests) == 1 else None,
+        "instructions": codes[main.kernel].instructions.total() / per_thread
+        if straight and len(main.nests) == 1
+        else None,
     }
 
 
@@ -92,7 +94,8 @@ def print_plans(suite, match, compile=False, show=False):
         if compile:
             code = code_summary(report)
             instructions = f"{code['instructions']:.1f}" if code["instructions"] else "-"
-            line += f"{code['narrowest']:6} B{code['registers']:10}{code['spilled']:7}{code['reshuffled']:11}{instructions:>11}"
+            line += f"{code['narrowest']:6} B{code['registers']:10}{code['spilled']:7}"
+            line += f"{code['reshuffled']:11}{instructions:>11}"
         print(line, flush=True)
         if show:
             print(report, *dict.fromkeys(kernel.source for kernel in report.kernels), sep="\n\n")

@@ -26,7 +26,12 @@ BAND, POISON = 256, 0xFF  # all ones is NaN in every float, and -1 in every sign
 
 # So small that tensors of a few thousand elements take the split, looped and windowed schedules.
 SMALL_GPU = targets.Target(
-    "a small GPU", targets.target_for(torch.device(DEVICE)).capability, 4, registers=2048, l2_bytes=1 << 16, bytes_per_us=2e3
+    "a small GPU",
+    targets.target_for(torch.device(DEVICE)).capability,
+    4,
+    registers=2048,
+    l2_bytes=1 << 16,
+    bytes_per_us=2e3,
 )
 
 
@@ -114,7 +119,9 @@ def recording(target=None, audit=True):
         def empty(shape, strides, dtype):
             nbytes = _span_bytes(shape, strides, dtype.itemsize)
             raw = torch.full((nbytes + 2 * BAND,), POISON, dtype=torch.uint8, device=device)
-            tensor = torch.empty(0, dtype=dtype, device=device).set_(raw.untyped_storage()[BAND : BAND + nbytes], 0, shape, strides)
+            tensor = torch.empty(0, dtype=dtype, device=device).set_(
+                raw.untyped_storage()[BAND : BAND + nbytes], 0, shape, strides
+            )
             banded[tensor.data_ptr()] = raw
             return tensor
 
@@ -132,7 +139,9 @@ def recording(target=None, audit=True):
             record.launched.append(kernel)
             record.traffic.append(sites)
             for raw in (banded[t.data_ptr()] for t in tensors if t.data_ptr() in banded):
-                assert (raw[:BAND] == POISON).all() and (raw[-BAND:] == POISON).all(), f"a guard band changed:\n{kernel.code}"
+                assert (raw[:BAND] == POISON).all() and (raw[-BAND:] == POISON).all(), (
+                    f"a guard band changed:\n{kernel.code}"
+                )
 
         return watched
 
@@ -144,7 +153,9 @@ def recording(target=None, audit=True):
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(program, "_launcher", launcher))
         stack.enter_context(mock.patch.object(pipeline.Planner, "plan", plan))
-        stack.enter_context(mock.patch.object(interpreter, "program_order", lambda n: random.Random(n).sample(range(n), n)))
+        stack.enter_context(
+            mock.patch.object(interpreter, "program_order", lambda n: random.Random(n).sample(range(n), n))
+        )
         if audit:
             stack.enter_context(mock.patch.object(memory, "allocator", allocate))
         if target:
@@ -163,7 +174,9 @@ def copy_of(args):
     def copy(tensor):
         storage = storages.setdefault(tensor.untyped_storage()._cdata, tensor.untyped_storage().clone())
         fresh = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-        return fresh.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
+        return fresh.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride()).requires_grad_(
+            tensor.requires_grad
+        )
 
     return tree_map_only(torch.Tensor, copy, args)
 
@@ -225,6 +238,8 @@ def check_accuracy(fn, *args, target=None, dynamic=None, more=()):
                 torch.testing.assert_close(a[~finite], b[~finite], equal_nan=True)
                 ours, theirs, size = ((x.double() - y)[finite].norm() for x, y in ((a, c), (b, c), (c, 0)))
                 roundings = 1 if b.dtype.itemsize < 4 else 8
-                assert ours <= 3 * theirs + roundings * torch.finfo(b.dtype).eps * size, f"value {number}: {ours}, eager {theirs}"
+                assert ours <= 3 * theirs + roundings * torch.finfo(b.dtype).eps * size, (
+                    f"value {number}: {ours}, eager {theirs}"
+                )
     assert record.launched and not record.fallbacks
     return record

@@ -463,10 +463,7 @@ def norms_share_one_parameter_table(device):
         return (F.layer_norm(x, (48,)) * gain_b + bias_b).sin()
 
     shapes = [(600, 48), (4, 48)]
-    return fn, [
-        tuple(torch.randn(shape, device=device, requires_grad=True) for shape in shapes)
-        for _ in range(2)
-    ]
+    return fn, [tuple(torch.randn(shape, device=device, requires_grad=True) for shape in shapes) for _ in range(2)]
 
 
 @pytest.mark.parametrize("target", [pytest.param(None, marks=pytest.mark.quick), SMALL_GPU], ids=["default", "small"])

@@ -4,7 +4,15 @@
 """
 
 from torchfuser.debug.report import Report
-from torchfuser.errors import CompilerBug, DumpError, IndexOutOfRange, LaunchError, OptionError, TorchfuserError, WrongFakeResult
+from torchfuser.errors import (
+    CompilerBug,
+    DumpError,
+    IndexOutOfRange,
+    LaunchError,
+    OptionError,
+    TorchfuserError,
+    WrongFakeResult,
+)
 from torchfuser.frontend.explain import explain
 
 __all__ = [

@@ -66,7 +66,11 @@ class _HostWriter:
         self.last_use |= dict.fromkeys(self.graph.returned, len(plan.steps))
         # Tensors whose strides something here depends on. A backward pass depends on those of outputs.
         calls = [step for step in plan.steps if isinstance(step, Call)]
-        views = [leaf for leaf in tree_leaves([(c.args, c.kwargs) for c in calls] + self.graph.outputs) if isinstance(leaf, View)]
+        views = [
+            leaf
+            for leaf in tree_leaves([(c.args, c.kwargs) for c in calls] + self.graph.outputs)
+            if isinstance(leaf, View)
+        ]
         self.addressed = {t for launch in plan.launches for t in launch.invocation.tensors}
         self.addressed |= {view.tensor for view in views if view != view.tensor.view}
 
@@ -87,7 +91,9 @@ class _HostWriter:
                 self._launch(step)
             else:
                 self._call(step)
-            self._free([t for t in dict.fromkeys(step.reads) if self.last_use[t] == number and t not in graph.constants])
+            self._free(
+                [t for t in dict.fromkeys(step.reads) if self.last_use[t] == number and t not in graph.constants]
+            )
         self.lines.append(f"return {self._text(graph.outputs)}")
 
         modules = sorted({path.split(".")[0] for path in self.functions} - {"torch", "math"})
@@ -145,7 +151,9 @@ class _HostWriter:
         name, module = getattr(target, "__name__", ""), getattr(target, "__module__", "")
         if isinstance(target, torch._ops.OpOverload) and all(part.isidentifier() for part in str(target).split(".")):
             path = f"torch.ops.{target}"
-        elif isinstance(target, torch._ops.HigherOrderOperator) and getattr(torch.ops.higher_order, name, None) is target:
+        elif (
+            isinstance(target, torch._ops.HigherOrderOperator) and getattr(torch.ops.higher_order, name, None) is target
+        ):
             path = f"torch.ops.higher_order.{name}"
         elif module != "__main__" and getattr(sys.modules.get(module), name, None) is target:
             path = f"{module}.{name}"
@@ -162,7 +170,9 @@ class _HostWriter:
         match value:
             case View(tensor=tensor):
                 name = self._name(tensor)
-                return name if value is tensor.view else f"View({name}, {self._layout(value)}, {size_text(value.offset)})"
+                return (
+                    name if value is tensor.view else f"View({name}, {self._layout(value)}, {size_text(value.offset)})"
+                )
             case HostValue():
                 return value.source
             case sympy.Expr():

@@ -49,9 +49,10 @@ def generate(nests: Sequence[LoopNest], ops: Sequence[str], example: Example) ->
         verify(nest)
     writers = [TritonWriter(nest, example) for nest in nests]
     ends = [tidy(end) for end in accumulate(nest.tiling.programs for nest in nests)]
+    sections: list[str] = []
     if len(writers) == 1:
         tensors, numbers = writers[0].parameters.tensors, writers[0].parameters.numbers
-        sections, body = [], writers[0].lines
+        body = writers[0].lines
     else:
         tensors, numbers, sections, body = _side_by_side(writers, ends)
 

@@ -134,7 +134,9 @@ def _plan_group(group: Group, context: Context) -> GroupPlan:
         computes = sorted(set().union(*(computed[nest] for nest in nests)), key=rank.__getitem__)
         invocation = generate(nests, [tensor.origin.op for tensor in computes], context.example)
         writes = list(dict.fromkeys(tensor for nest in nests for tensor in nest.writes))
-        launches.append(Launch(invocation, nests, computes, writes, sum(bytes_moved(n, context.example) for n in nests)))
+        launches.append(
+            Launch(invocation, nests, computes, writes, sum(bytes_moved(n, context.example) for n in nests))
+        )
     return GroupPlan(group, segmentation, launches)
 
 

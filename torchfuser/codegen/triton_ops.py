@@ -9,6 +9,18 @@ from torchfuser.ir.printer import INFIX, UNARY, Text, call, infix
 
 PRELUDE = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
+TRITON_TYPES = {
+    **{
+        torch.bool: "i1",
+        torch.uint8: "u8",
+        torch.int8: "i8",
+        torch.int16: "i16",
+        torch.int32: "i32",
+        torch.int64: "i64",
+    },
+    **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
+}
+
 HELPERS = {
     # tl.max and tl.min skip NaN.
     "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
@@ -67,7 +79,11 @@ def spell_apply(node: Apply, args: list[Text], helpers: set[str]) -> Text:
     if op == "cast":
         return Text(f"{args[0].above(UNARY)}.to({dtype_text(node.dtype)})")
     if op == "neg":  # -x loses the sign of zero before Triton 3.7
-        return infix("mul", args[0], Text("-1.0")) if operand.is_floating_point else Text("-" + args[0].above(UNARY), UNARY)
+        return (
+            infix("mul", args[0], Text("-1.0"))
+            if operand.is_floating_point
+            else Text("-" + args[0].above(UNARY), UNARY)
+        )
     if op in _ROUNDED_IN_FLOAT32 and operand == torch.float32:
         return call(_ROUNDED_IN_FLOAT32[op], *args)
     if op in INFIX:

@@ -67,7 +67,7 @@ class TritonWriter(Printer):
         return len(self._tile(node.axes)) == len(self.dims)
 
     def _needed_in_own_shape(self) -> set[Node]:
-        ends = [node for node in self.nest.nodes() if isinstance(node, Store | Lanes) and not self._is_full(node)]
+        ends: list[Node] = [node for node in self.nest.nodes() if isinstance(node, Store | Lanes)]
         ends += [update for loop in self.loops_left for update in loop.fold.updates]
         return set(postorder(ends, operands=lambda node: () if self._is_full(node) else self.operands(node)))
 
@@ -80,7 +80,11 @@ class TritonWriter(Printer):
         own, whole = self._tile(load.axes), [binding.axis for binding in self.tiling.bindings]
         large = prod(own.values()) >= 32 * self.tiling.warps
         one_shape = len(whole) == len({binding.dim for binding in self.tiling.bindings})
-        return self._shape(whole) if large and one_shape and not self._is_full(load) and load not in self.keep_shape else None
+        return (
+            self._shape(whole)
+            if large and one_shape and not self._is_full(load) and load not in self.keep_shape
+            else None
+        )
 
     def size(self, size: Size) -> Text:
         return Text(str(size), UNARY) if type(size) is int else Text(self.parameters.size(size))
@@ -98,7 +102,9 @@ class TritonWriter(Printer):
             value = call("tl.cast", start or "0", index_dtype) if binding.looped or not start else start
         else:
             subscript = ", ".join(":" if dim == binding.dim else "None" for dim in self.dims)
-            lanes = f"tl.arange(0, {binding.block})" + ".to(tl.int64)" * self.wide + f"[{subscript}]" * (len(self.dims) > 1)
+            lanes = (
+                f"tl.arange(0, {binding.block})" + ".to(tl.int64)" * self.wide + f"[{subscript}]" * (len(self.dims) > 1)
+            )
             value = infix("add", start, Text(lanes)) if start else Text(lanes)
         self.emit(f"{axis.name} = {value.source}")
         return Text(axis.name)
@@ -170,7 +176,9 @@ class TritonWriter(Printer):
             case Position():
                 return Text(f"{self.text[node.index].above(UNARY)}.to(tl.int64)")
             case Lookup():
-                self.emit(f'tl.device_assert({self.text[self.predicates.conditions[node]].source}, "index out of range")')
+                self.emit(
+                    f'tl.device_assert({self.text[self.predicates.conditions[node]].source}, "index out of range")'
+                )
                 return Text(self.text[node.value].above(UNARY) + ".to(tl.int32)" * (not self.wide))
             case Load():
                 return self._load(node)

@@ -54,7 +54,9 @@ class Dump:
             else:
                 members = dict.fromkeys(tensor.origin.node for tensor in step.tensors)
                 stored = ", ".join(tensor.name for tensor in step.tensors if tensor in step.roots)
-                sections.append(f"fusion group {next(groups)}, storing {stored}\n" + "".join(f"    {nodes[m]}\n" for m in members))
+                sections.append(
+                    f"fusion group {next(groups)}, storing {stored}\n" + "".join(f"    {nodes[m]}\n" for m in members)
+                )
         self._write("fx_after_partition.txt", "\n".join(sections))
         tensors = dict.fromkeys(tensor for step in steps if isinstance(step, Group) for tensor in step.tensors)
         self._write("tensors.txt", "\n".join(map(print_tensor, tensors)))

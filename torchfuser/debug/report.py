@@ -55,13 +55,17 @@ class Report:
             elif step.kind is not CallKind.HOST:
                 calls = self.library_calls if step.kind is CallKind.LIBRARY else self.fallbacks
                 calls.append(CallReport(step.op, step.reason, graph, step.origin.line))
-        self.cuts += [cut.reason for stage in plan.stages if not isinstance(stage, Call) for cut in stage.segmentation.cuts]
+        self.cuts += [
+            cut.reason for stage in plan.stages if not isinstance(stage, Call) for cut in stage.segmentation.cuts
+        ]
 
     def __str__(self) -> str:
-        counts = {"kernel": self.kernels, "library call": self.library_calls, "fallback": self.fallbacks}
-        totals = ", ".join(f"{len(items)} {name}{'s' * (len(items) != 1)}" for name, items in counts.items())
+        counts = {"kernel": len(self.kernels), "library call": len(self.library_calls), "fallback": len(self.fallbacks)}
+        totals = ", ".join(f"{count} {name}{'s' * (count != 1)}" for name, count in counts.items())
         lines = [f"torchfuser plan for {self.target}: {totals}; kernels move {format_bytes(self.bytes_moved)}"]
-        lines += _table("Kernels", ((k.graph, k.scheduler, format_bytes(k.bytes_moved).rjust(9), k.name) for k in self.kernels))
+        lines += _table(
+            "Kernels", ((k.graph, k.scheduler, format_bytes(k.bytes_moved).rjust(9), k.name) for k in self.kernels)
+        )
         lines += _table("Library calls", ((call.graph, call.op) for call in self.library_calls))
         lines += _table("Fallbacks", ((call.graph, call.op, call.reason) for call in self.fallbacks))
         lines += _table("Cuts", ((reason,) for reason in self.cuts))

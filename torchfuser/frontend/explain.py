@@ -69,7 +69,11 @@ def plan_call(
 
     fake_args, fake_kwargs = tree_map_only(torch.Tensor, as_fake, (tuple(args), dict(kwargs or {})))
     limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
-    with torch._dynamo.config.patch(limits), torch._functorch.config.patch(force_non_lazy_backward_lowering=True), fake_mode:
+    with (
+        torch._dynamo.config.patch(limits),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+        fake_mode,
+    ):
         try:
             torch.compile(entry, backend=backend, dynamic=dynamic)(*fake_args, **fake_kwargs)
         except _Planned:

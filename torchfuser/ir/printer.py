@@ -108,7 +108,11 @@ class Printer:
             case Index():
                 return self.sum(node.terms, node.constant)
             case Digit():
-                quotient = text[node.base] if node.divisor == 1 else infix("quotient", text[node.base], self.size(node.divisor))
+                quotient = (
+                    text[node.base]
+                    if node.divisor == 1
+                    else infix("quotient", text[node.base], self.size(node.divisor))
+                )
                 return quotient if node.modulus is None else infix("remainder", quotient, self.size(node.modulus))
             case Guarded():
                 return text[node.base]
@@ -126,7 +130,7 @@ class Printer:
 
     def sum(self, terms: Iterable[tuple[Atom, Size]], constant: Size) -> Text:
         result: Text | None = None
-        parts: list[tuple[Atom | None, Size]] = sorted(terms, key=lambda term: -magnitude(term[1]))  # type: ignore[arg-type]
+        parts: list[tuple[Atom | None, Size]] = sorted(terms, key=lambda term: -magnitude(term[1]))
         for atom, scale in [*parts, *([(None, constant)] if constant != 0 or not parts else [])]:
             negative = result is not None and type(scale) is int and scale < 0
             scale = tidy(-scale) if negative else scale
@@ -207,7 +211,11 @@ class _NestPrinter(Printer):
             return Text("".join(next(iter(self._transfers(node)))), LOOSE)
         if isinstance(node, Lanes):
             valid, value = self.predicates.conditions[node], self.text[node.value]
-            return value if valid is TRUE else Text(f"{value.source} if {self.text[valid].source} else {node.identity.text}", LOOSE)
+            return (
+                value
+                if valid is TRUE
+                else Text(f"{value.source} if {self.text[valid].source} else {node.identity.text}", LOOSE)
+            )
         return super().value(node)
 
 
@@ -231,7 +239,13 @@ def print_tensor(tensor: Tensor) -> str:
     printer = Printer(tensor.nodes, lambda node: node.operands)
     printer.indent = "    "
     printer.write(tensor.nodes)
-    axes = ", ".join(f"{i.atom.key} < {size}" if i.atom else "0" for i, size in zip(coordinates_of(tensor.shape), tensor.shape))
+    axes = ", ".join(
+        f"{i.atom.key} < {size}" if i.atom else "0" for i, size in zip(coordinates_of(tensor.shape), tensor.shape)
+    )
     into = f" into {tensor.storage}" if tensor.destination else ""
-    lines = [f"{tensor}({axes}): {dtype_name(tensor)}{into}", *printer.lines, f"    return {printer.text[tensor.body].source}"]
+    lines = [
+        f"{tensor}({axes}): {dtype_name(tensor)}{into}",
+        *printer.lines,
+        f"    return {printer.text[tensor.body].source}",
+    ]
     return "\n".join(lines) + "\n"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -35,10 +36,12 @@ def target_for(device: torch.device) -> Target:
     """The GPU at hand, or else an H100."""
     if not torch.cuda.is_available():
         return H100
-    gpu = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
+    gpu: Any = torch.cuda.get_device_properties(device if device.type == "cuda" else None)
     peak = 2 * gpu.memory_clock_rate / 1e3 * gpu.memory_bus_width / 8
     capability = 10 * gpu.major + gpu.minor
-    return Target(gpu.name, capability, gpu.multi_processor_count, gpu.regs_per_multiprocessor, gpu.L2_cache_size, 0.9 * peak)
+    return Target(
+        gpu.name, capability, gpu.multi_processor_count, gpu.regs_per_multiprocessor, gpu.L2_cache_size, 0.9 * peak
+    )
 
 
 @dataclass(frozen=True)

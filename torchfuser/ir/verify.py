@@ -18,7 +18,9 @@ def verify(nest: LoopNest) -> None:
                 _verify_node(nest, node, inside, statement)
             for carry, update in zip(statement.fold.carries, statement.fold.updates, strict=True):
                 _require(update in inside, nest, f"the update of {carry.name} is not computed")
-                _require((update.dtype, update.axes) == (carry.dtype, carry.axes), nest, f"{carry.name} changes its type")
+                _require(
+                    (update.dtype, update.axes) == (carry.dtype, carry.axes), nest, f"{carry.name} changes its type"
+                )
             defined.add(statement.fold)
         else:
             _verify_node(nest, statement, defined, None)

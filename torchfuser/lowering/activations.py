@@ -18,7 +18,16 @@ from torchfuser.lowering.registry import Lowering, Op, aten, lowers
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
 # Phi(-z) = 2^polynomial(z) for z >= 0. A minimax fit: the relative error is below 3e-5 up to z = 5.5.
-_LOG2_NORMAL_TAIL = (-1.0, -1.15087455, -0.459524414, -0.0529257781, 0.00803791745, -0.000822045401, 4.92654086e-05, -1.28688917e-06)
+_LOG2_NORMAL_TAIL = (
+    -1.0,
+    -1.15087455,
+    -0.459524414,
+    -0.0529257781,
+    0.00803791745,
+    -0.000822045401,
+    4.92654086e-05,
+    -1.28688917e-06,
+)
 
 
 @dataclass(frozen=True)

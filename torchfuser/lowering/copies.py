@@ -76,7 +76,9 @@ def constant_pad(op: Op, x: View, padding: Sequence[Size], value: Any = 0) -> Vi
 
 
 @lowers(aten.slice_scatter.default)
-def slice_scatter(op: Op, x: View, source: View, dim: int = 0, start: Any = None, _end: Any = None, step: Size = 1) -> View:
+def slice_scatter(
+    op: Op, x: View, source: View, dim: int = 0, start: Any = None, _end: Any = None, step: Size = 1
+) -> View:
     dim = canonical_dim(dim, len(x.shape))
     first = _slice_start(start or 0, x.shape[dim])
     span = tidy((source.shape[dim] - 1) * step + 1)

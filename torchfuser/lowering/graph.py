@@ -14,15 +14,9 @@ from torchfuser.ir.index import strides_nest
 from torchfuser.ir.sizes import product, tidy
 from torchfuser.ir.tensor import Call, CallKind, Graph, Origin, Tensor, View, coordinates_of
 from torchfuser.lowering.calls import classify
-from torchfuser.lowering.registry import Layout, Op, Unsupported, aten, lowering_of
+from torchfuser.lowering.registry import KERNEL_DTYPES, Layout, Op, Unsupported, aten, lowering_of
 from torchfuser.lowering.symbols import SYMBOLIC, Symbols
 
-KERNEL_DTYPES = frozenset(
-    [
-        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
-        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
-    ]
-)
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(\S.*))?')
 
 

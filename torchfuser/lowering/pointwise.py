@@ -47,8 +47,8 @@ def _unrounded(op: Op, operand: Any, at: Coordinates) -> Expr:
 
 
 def _common_dtype(op: Op) -> torch.dtype:
-    operands = map_arg(op.node.args[:2], lambda node: node.meta["val"])
-    plain = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
+    operands: Any = map_arg(op.node.args[:2], lambda node: node.meta["val"])
+    plain: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
     return torch.result_type(*[plain.get(type(operand), operand) for operand in operands])
 
 
@@ -118,7 +118,9 @@ def floor_divide(op: Op, left: Any, right: Any) -> View:
 
 
 def _is_power_of_two(value: Expr) -> bool:
-    return isinstance(value, Const) and 2.0**-100 < abs(value.value) < 2.0**100 and abs(math.frexp(value.value)[0]) == 0.5
+    return (
+        isinstance(value, Const) and 2.0**-100 < abs(value.value) < 2.0**100 and abs(math.frexp(value.value)[0]) == 0.5
+    )
 
 
 @elementwise(aten.reciprocal.default)

@@ -139,7 +139,15 @@ def _register(rank: int) -> None:
 
     @lowers(getattr(aten, f"avg_pool{rank}d_backward").default)
     def avg_pool_backward(
-        op: Op, grad: View, x: View, widths: Any, strides: Any, padding: Any, _ceil: bool, with_padding: bool, override: Any
+        op: Op,
+        grad: View,
+        x: View,
+        widths: Any,
+        strides: Any,
+        padding: Any,
+        _ceil: bool,
+        with_padding: bool,
+        override: Any,
     ) -> View:
         slides = _slides(rank, widths, strides, padding)
 

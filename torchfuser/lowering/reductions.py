@@ -120,7 +120,9 @@ def std_mean(op: Op, x: View, dim: Dims = None, *, correction: float | None = No
 
 
 @lowers(aten.linalg_vector_norm.default)
-def vector_norm(op: Op, x: View, order: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> View:
+def vector_norm(
+    op: Op, x: View, order: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None
+) -> View:
     reduction, order = Reduction(op, x, dim), static(order, "order")
 
     def term(at: Coordinates) -> Expr:

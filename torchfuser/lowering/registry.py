@@ -23,6 +23,12 @@ aten, prims = torch.ops.aten, torch.ops.prims
 Element: TypeAlias = Callable[[Coordinates], Expr]
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 
+KERNEL_DTYPES = frozenset(
+    [
+        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    ]
+)
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
 

@@ -36,10 +36,9 @@ class Symbols:
         elif isinstance(value, SYMBOLIC):
             expr = value.node.expr
             unknown = expr.free_symbols - self.scope_of.keys()
-            if len(unknown) == 1 and (solved := _solved_for(*unknown, expr, source)):
+            if len(unknown) == 1 and (solved := _solved_for(symbol := unknown.pop(), expr, source)):
                 if scope is not self.scopes[-1]:
                     self.scopes.append(scope)
-                (symbol,) = unknown
                 scope[symbol.name], self.scope_of[symbol] = solved, len(self.scopes) - 1
 
     def examples(self) -> dict[str, int]:

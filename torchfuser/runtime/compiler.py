@@ -7,19 +7,15 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from torchfuser.codegen.kernel import Kernel
+from torchfuser.codegen.triton_ops import TRITON_TYPES
 from torchfuser.errors import CompilerBug
 from torchfuser.runtime.loader import execute
 
-TRITON_TYPES = {
-    **{torch.bool: "i1", torch.uint8: "u8", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
-    **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
-}
 _PARSING = threading.Lock()  # CPython's parser is not safe to enter from two threads
 
 
@@ -35,8 +31,12 @@ def compile_kernel(kernel: Kernel, capability: int, misaligned: frozenset[int] =
     """Triton's compiled kernel, for pointers that are 16-byte aligned except for the given ones."""
     with _PARSING:
         function = execute(kernel.code, {})[kernel.name]
-    types = [f"*{TRITON_TYPES[dtype]}" for dtype in kernel.pointers] + [TRITON_TYPES[dtype] for dtype, _ in kernel.numbers]
-    factors = [1 if n in misaligned else 16 for n in range(len(kernel.pointers))] + [factor for _, factor in kernel.numbers]
+    types = [f"*{TRITON_TYPES[dtype]}" for dtype in kernel.pointers] + [
+        TRITON_TYPES[dtype] for dtype, _ in kernel.numbers
+    ]
+    factors = [1 if n in misaligned else 16 for n in range(len(kernel.pointers))] + [
+        factor for _, factor in kernel.numbers
+    ]
     attributes = {(n,): [["tt.divisibility", factor]] for n, factor in enumerate(factors) if factor > 1}
     options = {
         "num_warps": kernel.warps,

@@ -29,7 +29,9 @@ def checked(what: str, returned: tuple[Any, ...]) -> Any:
 @cache
 def primary_context(index: int) -> Any:
     checked("cuInit", driver.cuInit(0))
-    return checked("cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(checked("cuDeviceGet", driver.cuDeviceGet(index))))
+    return checked(
+        "cuDevicePrimaryCtxRetain", driver.cuDevicePrimaryCtxRetain(checked("cuDeviceGet", driver.cuDeviceGet(index)))
+    )
 
 
 def on_device(index: int, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
@@ -61,7 +63,9 @@ class Launcher:
         codes = "Q" * len(kernel.pointers) + "".join("d" if d.is_floating_point else "q" for d, _ in kernel.numbers)
         self.pack = struct.Struct("<" + codes).pack_into
         self.slots = (ctypes.c_uint64 * (len(codes) + 2))()
-        self.table = (ctypes.c_void_p * len(self.slots))(*(ctypes.addressof(self.slots) + 8 * n for n in range(len(self.slots))))
+        self.table = (ctypes.c_void_p * len(self.slots))(
+            *(ctypes.addressof(self.slots) + 8 * n for n in range(len(self.slots)))
+        )
         self.table_address = ctypes.addressof(self.table)
         self.lock = threading.Lock()  # the driver reads the slots with the GIL released
 
@@ -80,7 +84,9 @@ class Launcher:
         addresses = [*map(_address, tensors)]
         loaded = self.aligned
         if reduce(or_, addresses) & 15:
-            tensors = [_realigned(t) if n in self.kernel.overread and _address(t) & 15 else t for n, t in enumerate(tensors)]
+            tensors = [
+                _realigned(t) if n in self.kernel.overread and _address(t) & 15 else t for n, t in enumerate(tensors)
+            ]
             addresses = [*map(_address, tensors)]
             loaded = self.load(frozenset(n for n, address in enumerate(addresses) if address & 15))
         elif loaded is None:
@@ -88,7 +94,9 @@ class Launcher:
         function, threads, shared_bytes = loaded
         with self.lock:
             self.pack(self.slots, 0, *addresses, *numbers)
-            returned = driver.cuLaunchKernel(function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, self.table_address, 0)
+            returned = driver.cuLaunchKernel(
+                function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, self.table_address, 0
+            )
         if returned[0]:
             checked(f"launching {self.kernel.name}", returned)
 

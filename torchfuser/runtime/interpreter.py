@@ -15,8 +15,8 @@ from triton.language import core
 from triton.runtime.jit import JITFunction
 
 from torchfuser.codegen.kernel import Kernel
+from torchfuser.codegen.triton_ops import TRITON_TYPES
 from torchfuser.errors import IndexOutOfRange
-from torchfuser.runtime.compiler import TRITON_TYPES
 from torchfuser.runtime.loader import execute
 
 _LOCK = threading.RLock()  # the interpreter patches triton.language for the whole process
@@ -87,6 +87,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (tl, "device_assert", _check),
         (_builder, "cast_impl", _cast),
         (_builder, "create_fp_to_fp", _cast),
+        (_builder, "create_splat", _splat),
         (_builder, "create_fma", _fma),
         (_builder, "options", type(_builder.options)(sanitize_overflow=False)),
     ]
@@ -118,6 +119,11 @@ def _cast(source: Any, target: Any, *_rounding: Any) -> Any:
     return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(target)), target)
 
 
+def _splat(block: Any, scalar: Any) -> Any:
+    """The interpreter's own gives a comparison's result the dtype of its operands."""
+    return interpreter.TensorHandle(numpy.full(block.shape, scalar.data.reshape(())), scalar.dtype.scalar)
+
+
 def _fma(a: Any, b: Any, c: Any) -> Any:
     wider = numpy.float64 if c.data.dtype == numpy.float32 else numpy.longdouble
     return interpreter.TensorHandle((a.data.astype(wider) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
@@ -146,12 +152,14 @@ class _Libdevice:
     }
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = self._RENAMED.get(name) or getattr(torch, name, None) or getattr(torch.special, name)
+        function: Any = self._RENAMED.get(name) or getattr(torch, name, None) or getattr(torch.special, name)
 
         def elementwise(*operands: Any) -> Any:
             result = function(*[torch.tensor(operand.handle.data) for operand in operands]).numpy()
             dtype = operands[0].dtype
             is_block = any(operand.type.is_block() for operand in operands)
-            return tl.tensor(interpreter.TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
+            return tl.tensor(
+                interpreter.TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype
+            )
 
         return elementwise

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C._dynamo import guards
 
 from torchfuser.errors import WrongFakeResult
 
+guards: Any = torch._C._dynamo.guards
 view = guards._reinterpret_tensor
 
 
@@ -16,7 +16,9 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
 
 
-def as_traced(tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, strict: bool = False) -> Any:
+def as_traced(
+    tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, strict: bool = False
+) -> Any:
     """A result of ATen, laid out as kernels were compiled to expect. Real and fake strides do not always agree."""
     if tensor is None or (tensor.stride() == strides and tensor.dtype is dtype and tensor.shape == shape):
         return tensor

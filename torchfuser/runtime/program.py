@@ -32,7 +32,10 @@ def link(program: HostProgram, device: torch.device, capability: int) -> Runnabl
         "Traced": memory.as_traced,
         "CurrentStream": partial(torch._C._cuda_getCurrentRawStream, device.index) if on_gpu else lambda: None,
         "Constants": program.constants,
-        **{kernel.name: _launcher(kernel, device, capability, interpreting() or not on_gpu) for kernel in program.kernels},
+        **{
+            kernel.name: _launcher(kernel, device, capability, interpreting() or not on_gpu)
+            for kernel in program.kernels
+        },
     }
     run = execute(program.source, names)["run"]
     return cuda.on_device(device.index, run) if on_gpu else run

@@ -8,7 +8,7 @@ from math import gcd
 from torchfuser.ir.expr import Load
 from torchfuser.ir.index import ZERO, Axis, Guarded, Index, Lookup, dense_strides, unflatten
 from torchfuser.ir.nest import Store, Window
-from torchfuser.ir.node import nodes_of
+from torchfuser.ir.node import postorder
 from torchfuser.ir.sizes import Size, magnitude, product, tidy
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.cost import elements_touched
@@ -55,9 +55,14 @@ class Accesses:
     @cached_property
     def all(self) -> list[Access]:
         """Largest first; among equals, stores first."""
-        nodes = [*self.fusion.stores, *(node for node in self.fusion.nodes if isinstance(node, Load))]
+        nodes: list[Load | Store] = [
+            *self.fusion.stores,
+            *(node for node in self.fusion.nodes if isinstance(node, Load)),
+        ]
         accesses = [
-            Access(node, elements_touched(node, self.context.example) * node.tensor.dtype.itemsize, _strides(node.offset))
+            Access(
+                node, elements_touched(node, self.context.example) * node.tensor.dtype.itemsize, _strides(node.offset)
+            )
             for node in nodes
         ]
         return sorted(accesses, key=lambda access: -access.nbytes)
@@ -104,7 +109,8 @@ class Accesses:
 
     def merged(self, groups: Mapping[str, Sequence[Axis]]) -> "Accesses":
         """The same fusion with one named axis for each group of factors."""
-        axes, indices = [], {}
+        axes: list[Axis] = []
+        indices: dict[Axis, Index] = {}
         for name, factors in groups.items():
             if factors:
                 extents = tuple(factor.extent for factor in factors)
@@ -126,7 +132,7 @@ class Accesses:
         if all(context.aligned(size, width) for size in [axis.extent, *steps]):
             return None
         shift = start % width
-        if axis in start.axes or nodes_of(Lookup, [start]) or nodes_of(Guarded, [start]):
+        if axis in start.axes or any(isinstance(node, Lookup | Guarded) for node in postorder([start])):
             return None
         if any(axis in store.axes and not shift.axes <= store.offset.axes for store in self.fusion.stores):
             return None

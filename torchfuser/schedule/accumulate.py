@@ -47,7 +47,7 @@ def _one_pass(reductions: list[Reduce], tiling: Tiling, results: dict[Node, Expr
     assert serial is not None
     # A plain reduction accumulates in every lane, and crosses lanes once, after the loop. An online
     # merge costs more, so where it is cheap to cross lanes, it is done once per block instead.
-    online = [r for r in reductions if r.anchors and (serial.fast or r.rule in ("exp", "moment"))]
+    online = [r for r in reductions if r.anchors and (serial.fast or r.rule not in ("variance", "place"))]
     by_block = {member for reduction in online for member in (reduction, *reduction.anchors)}
     by_block |= {r for r in reductions if not by_block.isdisjoint(r.anchors)}
     by_block |= {anchor for reduction in by_block for anchor in reduction.anchors}

@@ -38,7 +38,8 @@ class _Placer:
                 counts[node] = max([counts[operand] for operand in operands], default=0) + isinstance(node, kind)
 
     def build(self) -> list[Statement]:
-        tiling, body = self.tiling, []
+        tiling = self.tiling
+        body: list[Statement] = []
         folds = {self.loops_before[node]: node for node in self.nodes if isinstance(node, Fold)}
         looped = {store: self.loops_before[store] + 1 for store in tiling.stores if store in self.varying}
         count = max([*folds, *looped.values()], default=0)
@@ -51,7 +52,7 @@ class _Placer:
             invariants = [node for node in nodes if node not in self.varying]
             body += [*invariants, Loop(tiling.serial, fold, [node for node in nodes if node in self.varying])]
             self.placed.update(invariants, [fold])
-        return body + self._ordered([store for store in tiling.stores if store not in looped])
+        return [*body, *self._ordered([store for store in tiling.stores if store not in looped])]
 
     def _ordered(self, roots: Sequence[Node]) -> list[Node]:
         """Stage by stage: a stage's loads together, then its arithmetic, its stores, and the reductions that end it."""
@@ -63,7 +64,9 @@ class _Placer:
                 stages.setdefault(self.reductions_before[node] - isinstance(node, Reduce), []).append(node)
 
         per_thread = product(binding.block for binding in self.tiling.bindings) // (32 * self.tiling.warps)
-        early = [n for n in cone if isinstance(n, Load) and not self.reductions_before[n]] * (per_thread <= EARLY_LOAD_BUDGET)
+        early = [n for n in cone if isinstance(n, Load) and not self.reductions_before[n]] * (
+            per_thread <= EARLY_LOAD_BUDGET
+        )
         order: list[Node] = []
         seen = set(self.placed)
         for targets in [early, *(stages[number] for number in sorted(stages)), last]:

@@ -41,7 +41,9 @@ class Context:
         """Tiles shrink with the register file."""
         sized = {name: value for name, value in vars(self.fitted).items() if name.endswith(("_bytes", "_elements"))}
         del sized["thread_elements"], sized["column_bytes"]
-        return replace(self.fitted, **{k: max(v * self.target.registers // H100.registers, 32) for k, v in sized.items()})
+        return replace(
+            self.fitted, **{k: max(v * self.target.registers // H100.registers, 32) for k, v in sized.items()}
+        )
 
     def estimate(self, size: Size) -> int:
         return max(self.example.estimate(size), 1)

@@ -72,7 +72,8 @@ def bytes_moved(nest: LoopNest, example: Example) -> int:
 
 def memory_us(nest: LoopNest, target: Target, example: Example) -> float:
     effective = sum(
-        elements_touched(node, example) * node.tensor.dtype.itemsize * _scatter_penalty(node, nest) for node in _accesses(nest)
+        elements_touched(node, example) * node.tensor.dtype.itemsize * _scatter_penalty(node, nest)
+        for node in _accesses(nest)
     )
     return effective / target.bytes_per_us
 

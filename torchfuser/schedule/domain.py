@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import pairwise
 
 from torchfuser.ir.expr import Expr, Load, Reduce
 from torchfuser.ir.index import ZERO, Atom, Axis, Digit, Index, dense_strides, digit, flatten, linear, unflatten
@@ -91,7 +91,8 @@ def _describe(seed: Seed) -> str:
     return f"{tensor.origin.op} ({tensor}: {list(tensor.shape)}{over})"
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """Some digits of an axis: axis // divisor % extent, where both divide evenly."""
 
     axis: Axis
@@ -261,7 +262,7 @@ def _factored(fusion: Fusion, coverings: list[Index]) -> Fusion:
         if len(points) == 2:
             factors.append(whole)
             continue
-        parts = [Axis(f"{whole.name}_{n}", exact_quotient(a, b)) for n, (a, b) in enumerate(zip(points, points[1:]))]
+        parts = [Axis(f"{whole.name}_{n}", exact_quotient(a, b)) for n, (a, b) in enumerate(pairwise(points))]
         indices[whole] = linear(zip(parts, points[1:]))
         factors += parts
     fusion = fusion.substitute(factors, indices) if indices else fusion

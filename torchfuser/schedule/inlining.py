@@ -52,7 +52,7 @@ class Inliner:
         for node in postorder([body], done):
             unchanged = not substitution and all(done[operand] is operand for operand in node.operands)
             rebuilt = node if unchanged else node.rebuild(new)
-            if isinstance(node, Load) and node.tensor in self.bodies:
+            if isinstance(rebuilt, Load) and rebuilt.tensor in self.bodies:
                 rebuilt = yield rebuilt
             done[node] = rebuilt
         return done[body]

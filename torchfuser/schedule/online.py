@@ -5,6 +5,7 @@ maximum, or its mean), and its result is corrected when parts are merged:
 
     exp       sum(w * exp(x - r))       = exp(M - r) * sum(w * exp(x - M))          M = max(x)
     moment    sum(w * exp(x - r) * (x - c))  is the same sum about M, plus (M - c) times the one above
+    linear    sum(w * (x - c))          = sum(w * (x - M)) + (M - c) * sum(w)
     variance  sum((x - c)^2)            = sum((x - m)^2) + n * (m - c)^2            m = mean(x)
     place     the first index of max(x) = the least among the parts whose maximum it is
 
@@ -12,6 +13,7 @@ The rules match structure, so softmax, logsumexp, entropy and hand-written forms
 (accumulate.py) and split reductions (phases.py) merge parts with the same `rebase`.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from math import inf
 
@@ -40,7 +42,7 @@ def make_online(fusion: Fusion, over: frozenset[Axis]) -> Fusion:
         matcher = _Matcher(over, passes, passes[node.value])
         if node.op == "min":
             return matcher.place(node) or node
-        return (node.op == "sum" and (matcher.variance(node.value) or matcher.exponential(node.value))) or node
+        return (node.op == "sum" and (matcher.variance(node.value) or matcher.about_maximum(node.value))) or node
 
     return Fusion(fusion.factors, tuple(map(Rewriter({}, rule), fusion.stores)))
 
@@ -50,9 +52,9 @@ def rebase(reduction: Reduce, value: Expr, own: Sequence[Expr], merged: Sequence
     match reduction.rule:
         case "exp":
             return value * apply("exp", own[0] - _finite(merged[0]))
-        case "moment":
+        case "linear" | "moment":
             moved = value + own[1] * (_finite(own[0]) - _finite(merged[0]))
-            return moved * apply("exp", own[0] - _finite(merged[0]))
+            return moved if reduction.rule == "linear" else moved * apply("exp", own[0] - _finite(merged[0]))
         case "variance":
             distance = _mean(*own) - _mean(*merged)
             return apply("fma", own[0] * distance, distance, value)
@@ -130,7 +132,7 @@ class _Matcher:
             return None  # the count would belong to an earlier pass than the total
         return Reduce("sum", self.over, deviation * deviation, (count, total), "variance") + count * distance * distance
 
-    def exponential(self, value: Expr) -> Expr | None:
+    def about_maximum(self, value: Expr) -> Expr | None:
         scales: list[tuple[str, Expr]] = []
         weights, waiting, pending = [], [], [value]
         while pending:
@@ -147,24 +149,27 @@ class _Matcher:
             else:
                 waiting.append(factor)
 
-        powers = [factor for factor in waiting if _args(factor, "exp", "fast_exp")]
-        centred = self._centred(_args(powers[0], "exp", "fast_exp")[0]) if len(powers) == 1 else None
-        if not centred or not (top := self._anchor("max", *centred)):
+        exponents = [args[0] for factor in waiting if (args := _args(factor, "exp", "fast_exp"))]
+        others = [factor for factor in waiting if not _args(factor, "exp", "fast_exp")]
+        centred = [found for factor in exponents + others if (found := self._centred(factor))]
+        if len(exponents) > 1 or len(others) > 1 or len(centred) != len(waiting) or len({x for x, _ in centred}) != 1:
             return None
-        x, reference = centred
-        linear = [self._centred(factor) for factor in waiting if factor is not powers[0]]
-        if len(linear) > 1 or any(term is None or term[0] is not x for term in linear):
+        if not value.dtype.is_floating_point or not (top := self._anchor("max", *centred[0])):
             return None
+        if not exponents and self.latest > 1:
+            return None  # the sum of the weights would belong to an earlier pass than the maximum
 
-        shifted = x - _finite(top)
-        term = apply("fast_exp" if _args(powers[0], "fast_exp") else "exp", shifted)
-        for weight in weights:
-            term = term * weight
-        result: Expr = Reduce("sum", self.over, term, (top,), "exp")
-        if linear and linear[0]:
-            moment = Reduce("sum", self.over, term * shifted, (top, result), "moment")
-            result = moment + result * (_finite(top) - linear[0][1])
-        result = result * apply("exp", top - reference)
+        shifted = centred[0][0] - _finite(top)
+        exp = "fast_exp" if any(_args(factor, "fast_exp") for factor in waiting) else "exp"
+        factors = [apply(exp, shifted)] * len(exponents) + weights
+        term = functools.reduce(Expr.__mul__, factors) if factors else const(1, value.dtype)
+        total = Reduce("sum", self.over, term, (top,), "exp") if exponents else reduce("sum", self.over, term)
+        result: Expr = total
+        if others:
+            about_top = Reduce("sum", self.over, term * shifted, (top, total), "moment" if exponents else "linear")
+            result = about_top + total * (_finite(top) - centred[-1][1])
+        if exponents:
+            result = result * apply("exp", top - centred[0][1])
         for op, scale in scales:
             result = apply(op, result, scale)
         return result

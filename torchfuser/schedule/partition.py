@@ -170,5 +170,5 @@ class _Partition:
         steps: list[Group | Call] = []
         for slot, group in enumerate(groups):
             group.tensors.reverse()
-            steps += [group] * bool(group.roots) + self.calls[slot : slot + 1]  # type: ignore[operator]
+            steps += [group] * bool(group.roots) + self.calls[slot : slot + 1]
         return steps

@@ -59,8 +59,13 @@ class Split:
         phases = Phases(apply=Fusion(tuple(self.order), self._after(count + 1, last)) if last else None)
         factors = (self.share, *(factor for factor in self.order if factor not in self.over - self.spread))
         for number, partial in enumerate(partials, 1):
-            stores = (*(s for value, s in self.saved.items() if self.passes[value] == number), *narrow * (number == count))
-            phases.passes.append((partial, Fusion(factors, tuple(map(Rewriter(self.combined), stores))) if stores else None))
+            stores = (
+                *(s for value, s in self.saved.items() if self.passes[value] == number),
+                *narrow * (number == count),
+            )
+            phases.passes.append(
+                (partial, Fusion(factors, tuple(map(Rewriter(self.combined), stores))) if stores else None)
+            )
         return phases
 
     def _is_wide(self, node: Node) -> bool:
@@ -70,8 +75,7 @@ class Split:
         kept = [factor for factor in self.order if factor not in self.over - self.spread]
         reduces_inner = self.order[-1] not in kept
         for reduction in reductions:
-            axes = [axis for axis in kept if axis in reduction.axes | self.spread]
-            axes.insert(len(axes) if reduces_inner else 0, self.part)
+            axes = [*kept, self.part] if reduces_inner else [self.part, *kept]
             stores.append(store := self._scratch("partials", reduction, axes))
             self.partials[reduction] = Load(store.tensor, Rewriter({self.part: self.share.index})(store.offset))
             own, merged = ([table[anchor] for anchor in reduction.anchors] for table in (self.partials, self.combined))
@@ -88,7 +92,9 @@ class Split:
     def _after(self, number: int, stores: Iterable[Store]) -> tuple[Store, ...]:
         """Stores for one phase, loading each per-row value that an earlier combination can compute."""
         stores = list(stores)
-        known = lambda node: isinstance(node, Expr) and not self._is_wide(node) and 0 < self.passes.get(node, 0) < number
+        known = lambda node: (
+            isinstance(node, Expr) and not self._is_wide(node) and 0 < self.passes.get(node, 0) < number
+        )
         loads = {}
         for node in postorder(stores, operands=lambda node: () if known(node) else node.operands):
             if isinstance(node, Expr) and known(node):

@@ -89,7 +89,15 @@ def schedule(shape: Shape) -> list[Tiling]:
         blocks[-2] = min(area // blocks[-1], power_of_two_above(lengths[-2]))
 
     bindings = tuple(
-        Binding(axis, block, dim, ceil_div(extent, block), False, window if axis is axes[-1] else None, axis is axes[-1] or transposed)
+        Binding(
+            axis,
+            block,
+            dim,
+            ceil_div(extent, block),
+            False,
+            window if axis is axes[-1] else None,
+            axis is axes[-1] or transposed,
+        )
         for dim, (axis, block, extent) in enumerate(zip(axes, blocks, extents))
     )
     return [Tiling("pointwise", shape.style, bindings, WARPS, accesses.fusion.stores, accesses.width)]

@@ -87,7 +87,12 @@ class _Analysis:
         if binding.axis in start.axes or start % window.width is not window.shift or _guards(start) is not TRUE:
             return None
         offset = start // window.width * window.width + window.lane.index
-        return binding, offset, window.shift + binding.axis.extent, min(window.width, 16 // access.tensor.dtype.itemsize)
+        return (
+            binding,
+            offset,
+            window.shift + binding.axis.extent,
+            min(window.width, 16 // access.tensor.dtype.itemsize),
+        )
 
     def _load(self, load: Load) -> tuple[Transfer, ...]:
         if load.tensor not in self.written and (aligned := self._aligned(load)):

@@ -60,7 +60,9 @@ def schedule(found: Strided) -> list[Tiling]:
     height = min(max(context.rules.row_elements // 2 // found.block, 1), power_of_two_above(context.estimate(count)))
     per_thread = context.rules.thread_elements if found.values <= 5 else context.rules.thread_elements // 2
     warps = min(max(height * found.block // (32 * per_thread), 4), 16)
-    resident = context.target.sms * max(context.rules.striding_warps_per_sm * (2 if height * found.block < 512 * warps else 1) // warps, 1)
+    resident = context.target.sms * max(
+        context.rules.striding_warps_per_sm * (2 if height * found.block < 512 * warps else 1) // warps, 1
+    )
     # Each program should read several times as much as the partials that it writes.
     parts = min(resident, ceil_div(context.estimate(count), max(height, 4)))
 
@@ -72,6 +74,8 @@ def schedule(found: Strided) -> list[Tiling]:
 
     if parts == 1:
         return [strided(accesses.fusion)]
-    ((partials, combination),) = Split(accesses.fusion, accesses.order, found.down, part_of("row", parts)).phases().passes
+    ((partials, combination),) = (
+        Split(accesses.fusion, accesses.order, found.down, part_of("row", parts)).phases().passes
+    )
     assert combination is not None
     return [strided(partials), *rows.combine(NAME, combination, context)]

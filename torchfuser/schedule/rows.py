@@ -240,11 +240,16 @@ def _folded_apply(name: str, fusion: Fusion, order: list[Axis], over: frozenset[
     merged, share = merge(Accesses(fusion, context), over, order), fusion.factors[-1]
     *row, col = merged.fusion.factors
     window, block = merged.window(col), context.rules.loop_elements
-    while block > context.rules.row_elements // 2 and merged.all[0].nbytes < 2 * context.target.sms * block * merged.itemsize:
+    while (
+        block > context.rules.row_elements // 2
+        and merged.all[0].nbytes < 2 * context.target.sms * block * merged.itemsize
+    ):
         block //= 2
     bindings = (
         *(Binding(axis, 1, 0, axis.extent) for axis in row),
-        Binding(col, block, len(row), ceil_div(window.lane.extent if window else col.extent, block), False, window, True),
+        Binding(
+            col, block, len(row), ceil_div(window.lane.extent if window else col.extent, block), False, window, True
+        ),
         Binding(share, power_of_two_above(share.extent), len(row)),
     )
     return Tiling(name, "grid broadcast", bindings, warps_for(context, block), merged.fusion.stores, merged.width)
@@ -259,7 +264,9 @@ def warps_for(context: Context, elements: int) -> int:
 def _tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
     *row, col = merged.fusion.factors
     reach = tile.window.lane.extent if tile.window else col.extent
-    covered = tile.whole or (type(reach) is int and reach <= tile.parts * tile.cols and reach > (tile.parts - 1) * tile.cols)
+    covered = tile.whole or (
+        type(reach) is int and reach <= tile.parts * tile.cols and reach > (tile.parts - 1) * tile.cols
+    )
     bindings = (
         *(Binding(axis, tile.rows, 0, ceil_div(axis.extent, tile.rows), fast=not tile.inner) for axis in row),
         Binding(col, tile.cols, len(row), tile.parts, not covered, tile.window, tile.inner),

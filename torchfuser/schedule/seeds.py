@@ -79,14 +79,16 @@ def _pieces(seed: Seed) -> list[Tensor]:
     dim = [index.atom for index in coordinates_of(tensor.shape)].index(axis)
     spans = list(pairwise([0, *sorted(bounds, key=magnitude), axis.extent]))
     run = lambda start, end: magnitude(tidy((end - start) * tensor.strides[dim])) * tensor.dtype.itemsize
-    if not all(nonnegative(start) and less(start, end) and run(start, end) >= LEAST_PIECE_BYTES for start, end in spans):
+    if not all(
+        nonnegative(start) and less(start, end) and run(start, end) >= LEAST_PIECE_BYTES for start, end in spans
+    ):
         return []
 
-    pieces = []
+    pieces: list[Tensor] = []
     for start, end in spans:
         shape = (*tensor.shape[:dim], tidy(end - start), *tensor.shape[dim + 1 :])
         part = View(tensor, shape, tensor.strides, tidy(start * tensor.strides[dim]))
-        layout = {"shape": shape, "strides": dense_strides(shape, tensor.strides)}
+        name, strides = f"{tensor.name}__piece{len(pieces)}", dense_strides(shape, tensor.strides)
         body = part.at(coordinates_of(shape))
-        pieces.append(replace(tensor, name=f"{tensor.name}__piece{len(pieces)}", body=body, destination=part, **layout))
+        pieces.append(replace(tensor, name=name, shape=shape, strides=strides, body=body, destination=part))
     return pieces

@@ -7,6 +7,7 @@ a scheduler accepts the result, it costs less, and no cycle forms. Each cut keep
 
 import heapq
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ import networkx
 
 from torchfuser.errors import CompilerBug
 from torchfuser.ir.nest import LoopNest
+from torchfuser.ir.sizes import product
 from torchfuser.ir.tensor import Tensor
 from torchfuser.schedule import cost, registry
 from torchfuser.schedule.context import Context
@@ -26,6 +28,7 @@ from torchfuser.schedule.seeds import find_seeds, in_pieces
 MOST_SEEDS = 40
 MOST_NODES = 1200
 MOST_TENSORS = 32
+EPILOGUE = 1 << 60
 NEIGHBOURS = 6  # among the many readers of one tensor, how many are tried with each
 
 
@@ -120,7 +123,11 @@ class _Segmenter:
         for seed in self.seeds:
             for reader in self.readers.get(seed.tensor, ()):
                 self.order.add_edge(seed, reader)
-                self._attract(seed, reader, 2 * size(seed.tensor))
+                # An epilogue goes first to the reduction that it finishes, where it is computed once per row.
+                epilogue = seed.tensor.reduced_axes and reader.volume == product(seed.tensor.shape)
+                self._attract(
+                    seed, reader, EPILOGUE if epilogue and not reader.tensor.reduced_axes else 2 * size(seed.tensor)
+                )
             if (storage := seed.tensor.storage).body is None:
                 earlier = [*self.readers.get(storage, ()), *([writers[storage]] if storage in writers else [])]
                 self.order.add_edges_from((other, seed) for other in earlier)
@@ -173,7 +180,7 @@ class _Segmenter:
             return False
         target, example = self.context.target, self.context.example
         try:
-            if self.reach.closes_cycle(part):
+            if self.reach.between(part):
                 raise Refusal("a write to an input must wait for a kernel that waits for it")
             whole = self._build(part)
             traffic = sum(cost.bytes_moved(nest, example) for nest in whole.nests) / target.bytes_per_us
@@ -221,11 +228,17 @@ class _Segmenter:
         return all(self.segment_of[segment.seeds[0]] is segment for segment in segments)
 
     def _merged(self, first: Segment, second: Segment) -> Segment:
-        seeds = sorted(first.seeds + second.seeds, key=self.rank.__getitem__)
-        if self.reach.closes_cycle(seeds):
-            raise Refusal("another kernel must run between them")
-        merged = self._build(seeds)
-        if merged.time_us >= (apart := first.time_us + second.time_us):
+        """Two segments as one, together with any that must run between them."""
+        between = self.reach.between(first.seeds + second.seeds)
+        parts = dict.fromkeys([first, second, *(self.segment_of.get(seed) for seed in between)])
+        segments = [part for part in parts if part is not None]
+        try:
+            if len(segments) < len(parts):
+                raise Refusal("it shares no tensor with them")
+            merged = self._build(sorted((seed for part in segments for seed in part.seeds), key=self.rank.__getitem__))
+        except Refusal as refusal:
+            raise Refusal(f"another kernel must run between them, and {refusal}") if between else refusal from None
+        if merged.time_us >= (apart := sum(part.time_us for part in segments)):
             raise Refusal(f"together they would take {merged.time_us:.1f} us, and apart {apart:.1f} us")
         return merged
 
@@ -250,14 +263,17 @@ class _Reachability:
             bits |= table[seed]
         return bits
 
-    def closes_cycle(self, seeds: Sequence[Seed]) -> bool:
-        return bool(self._union(self.before, seeds) & self._union(self.after, seeds) & ~self._bits(seeds))
+    def between(self, seeds: Sequence[Seed]) -> list[Seed]:
+        """The other seeds that wait for one of these while another waits for them."""
+        return self._members(self._union(self.before, seeds) & self._union(self.after, seeds) & ~self._bits(seeds))
+
+    def _members(self, bits: int) -> list[Seed]:
+        return [self.seeds[found.start()] for found in re.finditer("1", bin(bits)[:1:-1])]
 
     def contract(self, seeds: Sequence[Seed]) -> None:
         if len(seeds) == 1:
             return
         inside, before, after = self._bits(seeds), self._union(self.before, seeds), self._union(self.after, seeds)
         for table, affected, gained in ((self.before, after, before), (self.after, before, after)):
-            for seed, bit in zip(self.seeds, bin(affected | inside)[:1:-1]):
-                if bit == "1":
-                    table[seed] |= gained | inside
+            for seed in self._members(affected | inside):
+                table[seed] |= gained | inside

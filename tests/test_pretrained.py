@@ -1,0 +1,56 @@
+"""Real models with their published weights."""
+
+import pytest
+import torch
+
+from tests.harness import DEVICE, recording
+
+pytestmark = pytest.mark.pretrained
+
+
+def relative_error(got, want):
+    return float((got.double() - want.double()).norm() / want.double().norm())
+
+
+def report(name, record):
+    print(
+        f"\n{name}: {len(record.launched)} launches of {len(set(record.launched))} kernels, fallbacks: {record.fallbacks}"
+    )
+
+
+def test_distilgpt2_logits_loss_and_gradients():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name = "distilbert/distilgpt2"
+    model = AutoModelForCausalLM.from_pretrained(name).to(DEVICE).eval()
+    model.loss_type = "ForCausalLM"  # unset, transformers logs a warning, which breaks the graph
+    ids = AutoTokenizer.from_pretrained(name)(
+        "A fused kernel reads each byte only once.", return_tensors="pt"
+    ).input_ids.to(DEVICE)
+
+    def step(forward):
+        output = forward(input_ids=ids, labels=ids, use_cache=False)
+        return output.logits, output.loss, *torch.autograd.grad(output.loss, list(model.parameters()))
+
+    want = step(model)
+    with recording(audit=False) as record:
+        got = step(torch.compile(model, backend="torchfuser", fullgraph=True))
+    for ours, eager in zip(got, want, strict=True):
+        assert relative_error(ours.detach(), eager.detach()) < 1e-4
+    report(name, record)
+    assert len(record.launched) > 50
+    assert set(record.fallbacks) <= {"aten.embedding_dense_backward.default"}
+
+
+def test_resnet18_logits():
+    import timm
+
+    name = "hf_hub:timm/resnet18.a1_in1k"
+    model = timm.create_model(name, pretrained=True).to(DEVICE).eval()
+    images = torch.randn(2, 3, 224, 224, device=DEVICE)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False), recording(audit=False) as record:
+        got, want = torch.compile(model, backend="torchfuser", fullgraph=True)(images), model(images)
+    assert relative_error(got, want) < 1e-5
+    assert torch.equal(got.argmax(1), want.argmax(1))
+    report(name, record)
+    assert len(record.launched) > 15 and not record.fallbacks
