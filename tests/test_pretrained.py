@@ -9,13 +9,12 @@ pytestmark = pytest.mark.pretrained
 
 
 def relative_error(got, want):
-    return float((got.double() - want.double()).norm() / want.double().norm())
+    return ((got.double() - want.double()).norm() / want.double().norm()).item()
 
 
 def report(name, record):
-    print(
-        f"\n{name}: {len(record.launched)} launches of {len(set(record.launched))} kernels, fallbacks: {record.fallbacks}"
-    )
+    print(f"\n{name}: {len(record.launched)} launches of {len(set(record.launched))} kernels")
+    print(f"fallbacks: {record.fallbacks}")
 
 
 def test_distilgpt2_logits_loss_and_gradients():
@@ -35,8 +34,11 @@ def test_distilgpt2_logits_loss_and_gradients():
     want = step(model)
     with recording(audit=False) as record:
         got = step(torch.compile(model, backend="torchfuser", fullgraph=True))
-    for ours, eager in zip(got, want, strict=True):
-        assert relative_error(ours.detach(), eager.detach()) < 1e-4
+    logits = model.double()(input_ids=ids, use_cache=False).logits
+    loss = torch.nn.functional.cross_entropy(logits[0, :-1], ids[0, 1:])
+    exact = logits, loss, *torch.autograd.grad(loss, list(model.parameters()))
+    for ours, eager, truth in zip(got, want, exact, strict=True):
+        assert relative_error(ours, truth) <= 3 * relative_error(eager, truth) + 1e-6
     report(name, record)
     assert len(record.launched) > 50
     assert set(record.fallbacks) <= {"aten.embedding_dense_backward.default"}
