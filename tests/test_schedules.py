@@ -291,3 +291,34 @@ def test_cross_entropy_reads_the_logits_once_each_way(options, reduction):
 def test_embedding_into_a_norm():
     fn = lambda ids, table, w: F.layer_norm(F.embedding(ids, table) + 1, w.shape, w)
     assert len(check_accuracy(fn, randint(0, 50, 3, 7), randn(50, 45), randn(45)).launched) == 1
+
+
+# Scans
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "style"),
+    [((9, 37), 1, "in registers"), ((3, 301), 1, "looped"), ((45, 40), 0, "looped"), ((3, 5, 7), 1, "in registers")],
+)
+def test_scans(shape, dim, style):
+    def fn(x, n):
+        return x.cumsum(dim), (1 + x / 100).cumprod(dim), (n > 0).cumsum(dim)
+
+    took(check_accuracy(fn, randn(*shape), randint(-3, 4, *shape), target=SMALL_GPU), "scan", style)
+
+
+@pytest.mark.parametrize("shape", [(4, 19), (2, 150)])
+def test_running_extremes_take_the_last_tie(shape):
+    x = randint(-9, 10, *shape).float()
+    x[0, 11] = torch.nan
+    check(lambda x: (*x.cummax(1), *x.int().cummin(1)), x.nan_to_num(), target=SMALL_GPU, exact=True)
+    check(lambda x: x.cummax(1), x, target=SMALL_GPU, exact=True)
+
+
+@pytest.mark.parametrize("length", [50, 301])
+def test_scan_between_reductions(length):
+    def fn(x):
+        running = x.softmax(1).cumsum(1)
+        return running / running.sum(1, keepdim=True)
+
+    assert len(check_accuracy(fn, randn(9, length, grad=True), target=SMALL_GPU).plans[0].launches) == 1

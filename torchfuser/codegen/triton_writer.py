@@ -12,6 +12,7 @@ from torchfuser.ir.index import ZERO, Axis, Lookup
 from torchfuser.ir.nest import Binding, Carry, Lanes, Loop, LoopNest, Store, Transfer, needs
 from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.printer import ADD, UNARY, Printer, Text, call, infix
+from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import Size
 from torchfuser.ir.target import Example
 
@@ -68,7 +69,7 @@ class TritonWriter(Printer):
 
     def _needed_in_own_shape(self) -> set[Node]:
         ends: list[Node] = [node for node in self.nest.nodes() if isinstance(node, Store | Lanes)]
-        ends += [update for loop in self.loops_left for update in loop.fold.updates]
+        ends += [update for loop in self.loops_left for update in loop.updates.values()]
         return set(postorder(ends, operands=lambda node: () if self._is_full(node) else self.operands(node)))
 
     def _spread_shape(self, load: Load) -> str | None:
@@ -167,6 +168,15 @@ class TritonWriter(Printer):
         dim = self.dims.index(*reduced) if kept or len(self.dims) == 1 else None
         return triton_ops.spell_reduce(node, self.text[node.value], dim, bool(kept), self.helpers)
 
+    def _scan(self, node: Scan) -> Text:
+        if not (along := self._tile(node.over)):
+            return self.text[node.value]
+        dim = str(self.dims.index(*along))
+        if node.op in ("sum", "prod"):
+            return call(f"tl.cum{node.op}", self.text[node.value], dim)
+        self.helpers.add(helper := f"{node.op}imum")
+        return call("tl.associative_scan", self.text[node.value], dim, helper)
+
     def value(self, node: Node) -> Text:
         match node:
             case Const():
@@ -186,6 +196,8 @@ class TritonWriter(Printer):
                 return self._lanes(node)
             case Reduce():
                 return self._reduce(node)
+            case Scan():
+                return self._scan(node)
         assert isinstance(node, Apply)
         args = self._operands(node.args) if node.op in _TAKES_LITERALS else [self.text[arg] for arg in node.args]
         return triton_ops.spell_apply(node, args, self.helpers)

@@ -65,6 +65,24 @@ class Carry(Expr):
 
 
 @dataclass(frozen=True, eq=False)
+class Running(Expr):
+    """A carry that brings its own update, and so belongs to whichever loop computes it."""
+
+    carry: Carry
+    update: Expr
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.carry.dtype
+
+    def find_operands(self) -> tuple[Node, ...]:
+        return (self.carry, self.update)
+
+    def rebuild(self, new: Replace) -> Running:
+        return Running(self.carry, new(self.update))
+
+
+@dataclass(frozen=True, eq=False)
 class Fold(Node):
     """One pass along the serial axis: each iteration replaces every carry by its update."""
 
@@ -190,6 +208,11 @@ class Loop:
     binding: Binding
     fold: Fold
     body: list[Node]
+
+    @cached_property
+    def updates(self) -> dict[Carry, Expr]:
+        running = {node.carry: node.update for node in self.body if isinstance(node, Running)}
+        return dict(zip(self.fold.carries, self.fold.updates)) | running
 
 
 Statement: TypeAlias = Node | Loop

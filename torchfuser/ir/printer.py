@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from torchfuser.ir.expr import TRUE, Apply, Below, Const, Expr, Load, Position, Reduce, Scalar
 from torchfuser.ir.index import Atom, Axis, Digit, Guarded, Index, Lookup
-from torchfuser.ir.nest import Binding, Carry, Final, Lanes, Loop, LoopNest, Statement, Store, needs
+from torchfuser.ir.nest import Binding, Carry, Final, Lanes, Loop, LoopNest, Running, Statement, Store, needs
 from torchfuser.ir.node import Node
+from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import Size, magnitude, size_text, tidy
 from torchfuser.ir.tensor import HostValue, Tensor, coordinates_of
 
@@ -81,7 +82,9 @@ class Printer:
 
     def define(self, node: Node) -> None:
         text = self.render(node)
-        pinned = isinstance(node, Load | Reduce | Lookup) or self.uses[node] > 1 or len(text.source) > LONGEST_INLINE
+        pinned = (
+            isinstance(node, Load | Reduce | Scan | Lookup) or self.uses[node] > 1 or len(text.source) > LONGEST_INLINE
+        )
         if pinned and not isinstance(node, Const) and not text.source.replace("_", "").isalnum():
             name = self.fresh(_stem(node))
             self.emit(f"{name} = {text.source}")
@@ -89,14 +92,13 @@ class Printer:
         self.text[node] = text
 
     def loop(self, loop: Loop) -> None:
-        fold = loop.fold
-        for carry in fold.carries:
+        for carry in loop.updates:
             self.emit(f"{carry.name} = {self.initial(carry)}")
         self.emit(self.loop_header(loop.binding))
         outside, self.uses, self.indent = self.uses, self._uses_in(loop), self.indent + "    "
         self.write(loop.body)
         # An update reads only its own carry and its anchors', which come first and so are assigned last.
-        for carry, update in reversed(list(zip(fold.carries, fold.updates))):
+        for carry, update in reversed(loop.updates.items()):
             self.emit(f"{carry.name} = {self.text[update].source}")
         self.uses, self.indent = outside, self.indent[:-4]
 
@@ -124,7 +126,7 @@ class Printer:
                 return Text("~" + text[node.args[0]].above(MULTIPLY), UNARY)
             case Carry():
                 return Text(node.name)
-            case Final():
+            case Final() | Running():
                 return Text(node.carry.name)
         return self.value(node)
 
@@ -172,6 +174,8 @@ class Printer:
                 return Text(f"{node.tensor}[{text[node.offset].source}]")
             case Reduce():
                 return call(node.op, text[node.value], *sorted(axis.name for axis in node.over))
+            case Scan():
+                return call(f"running_{node.op}", text[node.value], text[node.position])
             case Apply(op="cast"):
                 return call(dtype_name(node), text[node.args[0]])
             case Apply() if node.op in INFIX:
@@ -185,7 +189,7 @@ def _stem(node: Node) -> str:
         return "mask"
     if isinstance(node, Apply | Reduce):
         return {"cast": "v", "and": "bits", "or": "bits", "not": "bits"}.get(node.op, node.op.removeprefix("fast_"))
-    stems = {Load: "x", Index: "offset", Lookup: "picked", Lanes: "valid"}
+    stems = {Scan: "scan", Load: "x", Index: "offset", Lookup: "picked", Lanes: "valid"}
     return stems.get(type(node), "index")
 
 

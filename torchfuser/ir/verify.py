@@ -7,6 +7,7 @@ from torchfuser.ir.expr import Apply, Load, Reduce, compute_dtype
 from torchfuser.ir.index import Axis
 from torchfuser.ir.nest import Carry, Final, Lanes, Loop, LoopNest, Store, needs
 from torchfuser.ir.node import Node
+from torchfuser.ir.scan import Scan
 
 
 def verify(nest: LoopNest) -> None:
@@ -16,7 +17,7 @@ def verify(nest: LoopNest) -> None:
             inside = set(defined)
             for node in statement.body:
                 _verify_node(nest, node, inside, statement)
-            for carry, update in zip(statement.fold.carries, statement.fold.updates, strict=True):
+            for carry, update in statement.updates.items():
                 _require(update in inside, nest, f"the update of {carry.name} is not computed")
                 _require(
                     (update.dtype, update.axes) == (carry.dtype, carry.axes), nest, f"{carry.name} changes its type"
@@ -44,7 +45,7 @@ def _verify_node(nest: LoopNest, node: Node, defined: set[Node], loop: Loop | No
             require(binding or any(node is b.part for b in tiling.bindings), f"the axis {node.name} is not bound")
             require(loop or not (binding and binding.looped), f"{node.name} is used outside its loop")
         case Carry():
-            require(loop and node in loop.fold.carries, f"{node.name} is used outside its loop")
+            require(loop and node in loop.updates, f"{node.name} is used outside its loop")
         case Apply(op="where"):
             require([arg.dtype for arg in node.args] == [torch.bool, node.dtype, node.dtype], "where mixes dtypes")
         case Apply() if node.op not in ("cast", "random_word"):
@@ -54,6 +55,9 @@ def _verify_node(nest: LoopNest, node: Node, defined: set[Node], loop: Loop | No
         case Reduce():
             masked = isinstance(node.value, Lanes) or _from_carries(node.value, node.over)
             require(masked and len(node.over) == 1, "a reduction may see invalid lanes")
+        case Scan():
+            whole = all(tiling.binding_of[axis].programs == 1 for axis in node.over)
+            require(isinstance(node.value, Lanes) and whole, "a scan may see invalid lanes, or only part of its row")
         case Load():
             require(node.offset not in predicates.partial, "an offset depends on a partial result")
         case Store():

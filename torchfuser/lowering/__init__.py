@@ -1,5 +1,15 @@
 """ATen ops to IR. Importing a family's module fills the registry."""
 
-from torchfuser.lowering import activations, constructors, copies, indexing, pointwise, pooling, random, reductions
+from torchfuser.lowering import (
+    activations,
+    constructors,
+    copies,
+    indexing,
+    pointwise,
+    pooling,
+    random,
+    reductions,
+    scans,
+)
 
-__all__ = ["activations", "constructors", "copies", "indexing", "pointwise", "pooling", "random", "reductions"]
+__all__ = ["activations", "constructors", "copies", "indexing", "pointwise", "pooling", "random", "reductions", "scans"]

@@ -47,7 +47,7 @@ class Reduction:
         return lambda at: total(at) / cast(size_value(self.count), total(at).dtype)
 
 
-def _accumulated(value: Expr) -> Expr:
+def accumulated(value: Expr) -> Expr:
     """Triton reduces nothing narrower than 32 bits."""
     return widen(value) if value.dtype.is_floating_point or value.dtype.itemsize >= 4 else cast(value, torch.int32)
 
@@ -57,9 +57,9 @@ def _register(kind: str, *ops: Any, logical: bool = False) -> None:
     def lower(op: Op, x: View, dim: Dims = None, keepdim: bool = False, **_dtype: Any) -> View:
         reduction = Reduction(op, x, dim, empty_means_all=not logical)
         if not logical and op.dtype != torch.bool:
-            return reduction.result(reduction.of(kind, lambda at: _accumulated(op.read(x, at))))
+            return reduction.result(reduction.of(kind, lambda at: accumulated(op.read(x, at))))
         any_or_all = "max" if kind in ("sum", "max") else "min"  # a count could wrap around to false
-        extreme = reduction.of(any_or_all, lambda at: _accumulated(op.read(x, at, torch.bool)))
+        extreme = reduction.of(any_or_all, lambda at: accumulated(op.read(x, at, torch.bool)))
         return reduction.result(lambda at: extreme(at) > 0)
 
 
@@ -146,12 +146,12 @@ def attains(value: Expr, extreme: Expr) -> Expr:
 
 def _extreme_and_place(kind: str, op: Op, x: View, dim: int | None) -> tuple[Reduction, Element, Element]:
     reduction = Reduction(op, x, dim)
-    extreme = reduction.of(kind, lambda at: _accumulated(x.at(at)))
+    extreme = reduction.of(kind, lambda at: accumulated(x.at(at)))
     dtype = torch.int32 if type(reduction.count) is int and reduction.count < 2**31 else torch.int64
 
     def candidate(at: Coordinates) -> Expr:
         place = position(flatten([at[d] for d in reduction.dims], [x.shape[d] for d in reduction.dims]))
-        return where(attains(_accumulated(x.at(at)), extreme(at)), cast(place, dtype), identity("min", dtype))
+        return where(attains(accumulated(x.at(at)), extreme(at)), cast(place, dtype), identity("min", dtype))
 
     return reduction, extreme, reduction.of("min", candidate)
 

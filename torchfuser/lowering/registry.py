@@ -106,6 +106,10 @@ class Op:
         value = element(coordinates)
         return self._define(shape, dense_strides(shape, like.strides), reduce(kind, over, value) if over else value)
 
+    def temporary(self, like: View, element: Element) -> View:
+        """Define an intermediate tensor of a view's shape, in the element's own dtype."""
+        return self._define(like.shape, dense_strides(like.shape, like.strides), element(coordinates_of(like.shape)))
+
     def read(self, operand: Any, at: Coordinates, dtype: torch.dtype | None = None) -> Expr:
         """A tensor's element or a number, converted to a dtype (the result's), and then ready for arithmetic."""
         dtype = dtype or self.dtype

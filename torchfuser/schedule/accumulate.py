@@ -1,17 +1,21 @@
 """Rewrites each reduction into what a program executes: a reduction within the tile, or a loop's carries."""
 
+import itertools
 from dataclasses import replace
 
 from torchfuser.ir.expr import Const, Expr, Reduce, combine, const, identity, reduce
-from torchfuser.ir.nest import Binding, Carry, Final, Fold, Lanes, Tiling
+from torchfuser.ir.nest import Binding, Carry, Final, Fold, Lanes, Running, Tiling
 from torchfuser.ir.node import Node, Rewriter
-from torchfuser.schedule.online import count_passes, rebase
+from torchfuser.ir.scan import Scan
+from torchfuser.schedule.online import count_passes, is_pass, rebase
 
 
 def accumulate(tiling: Tiling) -> Tiling:
-    serial = tiling.serial
+    serial, scans = tiling.serial, itertools.count()
 
     def within_tile(node: Node) -> Node:
+        if isinstance(node, Scan):
+            return _scan(node, tiling, f"scanned_{node.op}{next(scans)}")
         if not isinstance(node, Reduce):
             return node
         (axis,) = node.over
@@ -22,7 +26,7 @@ def accumulate(tiling: Tiling) -> Tiling:
     if serial is not None:
         over = frozenset([serial.axis])
         passes = count_passes(stores, over)
-        reductions = [node for node in passes if isinstance(node, Reduce) and node.over == over]
+        reductions = [node for node in passes if is_pass(node, over)]
         results: dict[Node, Expr] = {}
         for number in sorted({passes[reduction] for reduction in reductions}):
             _one_pass([reduction for reduction in reductions if passes[reduction] == number], tiling, results)
@@ -39,6 +43,17 @@ def _in_tile(op: str, value: Expr, binding: Binding) -> Expr:
     if op == "sum" and isinstance(value, Const) and value.value == 1 and not binding.ragged:
         return const(binding.block, value.dtype)
     return reduce(op, frozenset([binding.axis]), _lanes(op, value, binding))
+
+
+def _scan(scan: Scan, tiling: Tiling, name: str) -> Expr:
+    (axis,) = scan.over
+    op, binding = scan.op, tiling.binding_of[axis]
+    in_tile = Scan(op, scan.position, _lanes(op, scan.value, binding))
+    if not binding.looped:
+        return in_tile
+    total = _in_tile(op, scan.value, binding)
+    before = Carry(name, identity(op, scan.dtype), total.axes)
+    return combine(op, Running(before, combine(op, before, total)), in_tile)
 
 
 def _one_pass(reductions: list[Reduce], tiling: Tiling, results: dict[Node, Expr]) -> None:

@@ -6,6 +6,7 @@ from torchfuser.ir.expr import Apply, Load
 from torchfuser.ir.index import Atom, Axis, Digit, Guarded, Index, Lookup
 from torchfuser.ir.nest import LoopNest, Store
 from torchfuser.ir.node import Node, nodes_of, postorder
+from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import magnitude, product
 from torchfuser.ir.target import Example, Target
 from torchfuser.ir.tensor import Tensor
@@ -20,7 +21,7 @@ _MATH_FUNCTION = 20
 def instructions(node: Node) -> int:
     if isinstance(node, Apply):
         return 1 if node.op in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.op, _MATH_FUNCTION)
-    return 1 if isinstance(node, Load | Digit) else 0
+    return 4 if isinstance(node, Scan) else 1 if isinstance(node, Load | Digit) else 0
 
 
 def is_costly(tensor: Tensor) -> bool:

@@ -16,6 +16,7 @@ from torchfuser.ir.expr import Expr, Load, Reduce
 from torchfuser.ir.index import ZERO, Atom, Axis, Digit, Index, dense_strides, digit, flatten, linear, unflatten
 from torchfuser.ir.nest import Store
 from torchfuser.ir.node import Node, Rewriter, nodes_of, postorder
+from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import Size, divides, exact_quotient, magnitude, nonnegative, product, tidy
 from torchfuser.ir.tensor import Tensor
 from torchfuser.schedule.inlining import Inliner, Placement, Refusal
@@ -38,6 +39,11 @@ class Seed:
         strides = dict(self.tensor.view.own_offset.terms)
         return sorted(self.tensor.kept_axes, key=lambda a: -magnitude(strides[a])) + self.tensor.reduced_axes
 
+    @property
+    def collective(self) -> bool:
+        """Whether an element depends on a whole row, so that it cannot be recomputed at another place."""
+        return isinstance(self.body, Reduce | Scan)
+
     @cached_property
     def volume(self) -> Size:
         return product(axis.extent for axis in self.axes)
@@ -59,14 +65,18 @@ class Fusion:
         """Each different set of factors that something is reduced over."""
         return list(dict.fromkeys(node.over for node in self.nodes if isinstance(node, Reduce)))
 
+    @cached_property
+    def scans(self) -> list[Scan]:
+        return [node for node in self.nodes if isinstance(node, Scan)]
+
     def substitute(self, factors: Iterable[Axis], indices: Mapping[Axis, Index]) -> "Fusion":
         return Fusion(tuple(factors), tuple(map(Rewriter(indices), self.stores)))
 
 
 def fuse(seeds: Sequence[Seed], stored: Collection[Tensor]) -> Fusion:
     """Raises a Refusal if the seeds share no domain."""
-    essential = [seed for seed in seeds if seed.tensor in stored or seed.tensor.reduced_axes]
-    anchor = max(essential, key=lambda seed: (magnitude(seed.volume), bool(seed.tensor.reduced_axes)))
+    essential = [seed for seed in seeds if seed.tensor in stored or seed.collective]
+    anchor = max(essential, key=lambda seed: (magnitude(seed.volume), seed.collective))
     placements = _Placer(anchor).place_all(seeds)
     for seed in essential:
         if seed.tensor not in placements:
@@ -180,7 +190,7 @@ class _Placer:
     def _candidates(self, seed: Seed) -> Iterator[dict[Axis, Index]]:
         """Best first: where its users read it, where its reductions are, where its large operands are."""
         rank = lambda load: (
-            not (load.tensor.reduced_axes and load.tensor in self.placements),
+            not (isinstance(load.tensor.body, Reduce | Scan) and load.tensor in self.placements),
             -magnitude(load.tensor.nbytes),
         )
         loads = sorted((load for load in seed.loads if load.tensor in self.met), key=rank)
@@ -225,8 +235,10 @@ class _Placer:
                 yield {a: linear([(value, s.divisor) for s, value in values if s.axis is a]) for a in seed.axes}
 
     def _covers_once(self, seed: Seed, indices: dict[Axis, Index]) -> bool:
-        if seed.tensor.reduced_axes and seed.volume != self.anchor.volume:
+        if seed.collective and seed.volume != self.anchor.volume:
             return False  # every program would repeat the reduction
+        if isinstance(seed.body, Scan) and _spans(Rewriter(indices)(seed.body.position)) is None:
+            return False
         kept, reduced = _positions(seed, indices)
         kept_spans, reduced_spans = _spans(kept), _spans(reduced)
         return (
@@ -246,7 +258,7 @@ def _prefixes_and_suffixes(length: int) -> list[tuple[int, int]]:
 def _factored(fusion: Fusion, coverings: list[Index]) -> Fusion:
     """Split axes wherever an index takes digits of them. Those of the coverings must all succeed."""
     cuts: dict[Axis, list[Size]] = {whole: [1, whole.extent] for whole in fusion.factors}
-    needed = [atom for index in coverings for atom, _ in index.terms]
+    needed = [atom for index in [*coverings, *(scan.position for scan in fusion.scans)] for atom, _ in index.terms]
     for atom in [*needed, *(node for node in fusion.nodes if isinstance(node, Digit))]:
         if span := _span(atom):
             for cut in (span.divisor, tidy(span.divisor * span.extent)):

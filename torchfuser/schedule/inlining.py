@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 from torchfuser.ir.expr import Expr, Load, Reduce
 from torchfuser.ir.index import Axis, Index, unflatten
 from torchfuser.ir.node import Node, postorder
+from torchfuser.ir.scan import Scan
 from torchfuser.ir.tensor import Tensor, coordinates_of
 
 Substitution: TypeAlias = tuple[tuple[Axis, Index], ...]
@@ -61,7 +62,7 @@ class Inliner:
         tensor, placement = load.tensor, self.placements.get(load.tensor)
         if placement is not None and placement.offset is load.offset:
             return placement.substitution
-        if isinstance(self.bodies[tensor], Reduce):
+        if isinstance(self.bodies[tensor], Reduce | Scan):
             raise Refusal(f"the result of {tensor.origin.op} ({tensor}) is needed outside the row that computes it")
         if load.offset is tensor.view.own_offset:
             return ()

@@ -16,18 +16,25 @@ The rules match structure, so softmax, logsumexp, entropy and hand-written forms
 import functools
 from collections.abc import Iterable, Sequence
 from math import inf
+from typing import TypeGuard
 
 from torchfuser.ir.expr import Apply, Expr, Reduce, apply, const, identity, reduce, where
 from torchfuser.ir.index import Axis
+from torchfuser.ir.nest import Lanes
 from torchfuser.ir.node import Node, Rewriter, postorder
 from torchfuser.schedule.domain import Fusion
+
+
+def is_pass(node: Node, over: frozenset[Axis]) -> TypeGuard[Reduce]:
+    """Whether a node reduces all of the axes, and not just the lanes of one tile."""
+    return isinstance(node, Reduce) and node.over == over and not isinstance(node.value, Lanes)
 
 
 def count_passes(roots: Iterable[Node], over: frozenset[Axis]) -> dict[Node, int]:
     """For each node, how many passes along the axes must be complete before it is known."""
     passes: dict[Node, int] = {}
     for node in postorder(roots):
-        waits = isinstance(node, Reduce) and node.over == over and not node.anchors
+        waits = is_pass(node, over) and not node.anchors
         passes[node] = max([passes[operand] for operand in node.operands], default=0) + waits
     return passes
 

@@ -21,8 +21,8 @@ class Shape:
 
 
 def can_schedule(fusion: Fusion, context: Context) -> Refusal | Shape:
-    if fusion.reduced:
-        return Refusal("it has a reduction")
+    if fusion.reduced or fusion.scans:
+        return Refusal("it has a reduction or a scan")
     for shape in _shapes(Accesses(fusion, context)):
         # A result that is smaller than the domain must span whole tile axes, or lanes would write it twice.
         if all(_spans_whole(store, group) for store in fusion.stores for group in shape.groups.values()):

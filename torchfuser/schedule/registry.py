@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from torchfuser.ir.expr import Load
 from torchfuser.ir.nest import LoopNest, Tiling
-from torchfuser.schedule import normalization, pointwise, reduction, row_column
+from torchfuser.schedule import normalization, pointwise, reduction, row_column, scan
 from torchfuser.schedule.accumulate import accumulate
 from torchfuser.schedule.compute_at import compute_at
 from torchfuser.schedule.context import Context
@@ -26,6 +26,7 @@ SCHEDULERS: dict[str, Scheduler] = {
     "reduction": reduction,
     "normalization": normalization,
     "row_column": row_column,
+    "scan": scan,
 }
 
 

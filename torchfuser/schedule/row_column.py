@@ -30,7 +30,7 @@ class Strided:
 
 
 def can_schedule(fusion: Fusion, context: Context) -> Refusal | Strided:
-    if len(fusion.reduced) != 2 or fusion.reduced[0] ^ fusion.reduced[1] != set(fusion.factors):
+    if fusion.scans or len(fusion.reduced) != 2 or fusion.reduced[0] ^ fusion.reduced[1] != set(fusion.factors):
         return Refusal("its reductions are not over rows and over columns of one matrix")
     accesses = Accesses(fusion, context)
     along, down = sorted(fusion.reduced, key=lambda over: accesses.order[-1] not in over)

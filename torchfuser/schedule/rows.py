@@ -11,6 +11,7 @@ from torchfuser.ir.expr import Expr, Reduce
 from torchfuser.ir.index import Axis, flatten
 from torchfuser.ir.nest import Binding, Tiling, Window, part_of
 from torchfuser.ir.node import postorder
+from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import ceil_div, divides, exact_quotient, power_of_two_above, power_of_two_below, product
 from torchfuser.schedule import pointwise
 from torchfuser.schedule.accesses import Accesses
@@ -41,8 +42,8 @@ class Rows:
 
 
 def as_rows(fusion: Fusion, context: Context) -> Refusal | Rows:
-    if not fusion.reduced:
-        return Refusal("it has no reduction")
+    if fusion.scans or not fusion.reduced:
+        return Refusal("it has a scan" if fusion.scans else "it has no reduction")
     if len(fusion.reduced) > 1:
         return Refusal("its reductions run over different axes")
     (over,) = fusion.reduced
@@ -75,30 +76,30 @@ def schedule(name: str, rows: Rows, may_split: bool = True) -> list[Tiling]:
     inner = accesses.order[-1] in over
     merged = merge(accesses, over)
     held = context.rules.held_elements // max(live_values(rows.fusion, over), 1) if rows.passes > 1 else 0
-    tile = _choose_tile(merged, inner, held)
+    tile = choose_tile(merged, inner, held, may_split)
     style = _style(accesses.order, over)
     if tile.whole:
-        return [_tiling(name, f"{style}, in registers", merged, tile)]
+        return [tiling(name, f"{style}, in registers", merged, tile)]
     if may_split and (tilings := _split(name, style, rows, accesses, _parts(merged, tile))):
         return tilings
     if rows.online != rows.fusion:
         merged = merge(Accesses(rows.online, context), over, accesses.order)
-    return [_tiling(name, f"{style}, looped", merged, tile)]
+    return [tiling(name, f"{style}, looped", merged, tile)]
 
 
 def combine(name: str, fusion: Fusion, context: Context) -> list[Tiling]:
     """The small launch that finishes a split reduction."""
     if not fusion.reduced:
         return apply(name, fusion, context)
-    (tiling,) = schedule(name, Rows(fusion, fusion, fusion.reduced[0], context), may_split=False)
-    return [replace(tiling, style="combining partials")]
+    (only,) = schedule(name, Rows(fusion, fusion, fusion.reduced[0], context), may_split=False)
+    return [replace(only, style="combining partials")]
 
 
 def apply(name: str, fusion: Fusion, context: Context) -> list[Tiling]:
     shape = pointwise.can_schedule(fusion, context)
     if isinstance(shape, Refusal):
         raise shape
-    return [replace(tiling, scheduler=name, style="grid broadcast") for tiling in pointwise.schedule(shape)]
+    return [replace(only, scheduler=name, style="grid broadcast") for only in pointwise.schedule(shape)]
 
 
 def merge(accesses: Accesses, over: frozenset[Axis], order: list[Axis] | None = None) -> Accesses:
@@ -132,7 +133,7 @@ def whole_block(context: Context, axis: Axis) -> int | None:
     return block if type(axis.extent) is int else max(block, 32)  # so that short dynamic rows share one plan
 
 
-def _choose_tile(merged: Accesses, inner: bool, held: int) -> Tile:
+def choose_tile(merged: Accesses, inner: bool, held: int, may_split: bool = True) -> Tile:
     context, rules = merged.context, merged.context.rules
     row, col = merged.axis("row"), merged.axis("col")
     assert col is not None
@@ -140,7 +141,7 @@ def _choose_tile(merged: Accesses, inner: bool, held: int) -> Tile:
     most_rows = power_of_two_above(count)
     covering = whole_block(context, col)
     # Each operand and each accumulator of a loop takes registers for the whole tile.
-    pressure = len(merged.large) + sum(isinstance(node, Reduce) for node in merged.fusion.nodes)
+    pressure = len(merged.large) + sum(isinstance(node, Reduce | Scan) for node in merged.fusion.nodes)
     step = rules.loop_elements // (1 if pressure <= 3 else 2 if pressure <= 8 else 4)
     limit = max(held, step)
 
@@ -159,7 +160,7 @@ def _choose_tile(merged: Accesses, inner: bool, held: int) -> Tile:
         whole = covering is not None and covering * (least if held else rows) <= limit
         cols = covering if covering and whole else step // rows
         rows = max(min(rows, power_of_two_below(limit // cols)), step // cols) if whole else rows
-        if not whole and _parts(merged, Tile(rows, cols, whole, inner)) > 1:
+        if not whole and may_split and _parts(merged, Tile(rows, cols, whole, inner)) > 1:
             return Tile(rows, cols, whole, inner)
 
     rows = min(rows, most_rows)
@@ -190,7 +191,7 @@ def _split(name: str, style: str, rows: Rows, accesses: Accesses, parts: int) ->
         return []
     inner = order[-1] in over - spread
     probe = merge(Accesses(fusion, context), over - spread, order)  # only its sizes are looked at
-    tile = _choose_tile(probe, inner, 0)
+    tile = choose_tile(probe, inner, 0)
     tile = replace(tile, parts=max(_parts(probe, tile), 2), whole=False)
 
     single_pass = max(count_passes(fusion.stores, over).values()) == 1
@@ -199,7 +200,7 @@ def _split(name: str, style: str, rows: Rows, accesses: Accesses, parts: int) ->
     tilings = []
     for partials, combination in phases.passes:
         merged = merge(Accesses(partials, context), over - spread, order)
-        tilings.append(_tiling(name, f"{style}, split in {tile.parts}", merged, tile))
+        tilings.append(tiling(name, f"{style}, split in {tile.parts}", merged, tile))
         tilings += combine(name, combination, context) if combination else []
     if phases.apply and fold:
         tilings.append(_folded_apply(name, phases.apply, order, over, context))
@@ -261,7 +262,7 @@ def warps_for(context: Context, elements: int) -> int:
     return min(max(warps if warps <= 8 else warps // 2, 4), 32)
 
 
-def _tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
+def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
     *row, col = merged.fusion.factors
     reach = tile.window.lane.extent if tile.window else col.extent
     covered = tile.whole or (

@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from torchfuser.ir.expr import Below, Load
+from torchfuser.ir.expr import Below, Load, Reduce
 from torchfuser.ir.index import Axis, dense_strides
 from torchfuser.ir.node import nodes_of
+from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import Size, less, magnitude, nonnegative, product, tidy
 from torchfuser.ir.tensor import Tensor, View, coordinates_of
 from torchfuser.schedule.cost import is_costly
@@ -21,7 +22,7 @@ LEAST_PIECE_BYTES = 32
 
 def find_seeds(group: Group, extra: Collection[Tensor] = ()) -> list[Seed]:
     members = set(group.tensors)
-    chosen = {*group.roots, *extra, *(tensor for tensor in group.tensors if tensor.reduced_axes)}
+    chosen = {*group.roots, *extra, *(tensor for tensor in group.tensors if isinstance(tensor.body, Reduce | Scan))}
     copies: dict[Tensor, set[int]] = {}  # what inlining a tensor brings along, each once per index map
     costly: set[Tensor] = set()
     for tensor in group.tensors:
@@ -67,7 +68,7 @@ def in_pieces(group: Group, seeds: Sequence[Seed]) -> Group | None:
 
 def _pieces(seed: Seed) -> list[Tensor]:
     tensor = seed.tensor
-    if tensor.reduced_axes or tensor.destination:
+    if seed.collective or tensor.destination:
         return []
     seams: dict[Axis, set[Size]] = {}
     for test in nodes_of(Below, [seed.body]):
