@@ -3,22 +3,21 @@
 import math
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torchfuser.ir.expr import Apply, Const, Reduce
 from torchfuser.ir.printer import INFIX, UNARY, Text, call, infix
 
 PRELUDE = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
+# 8-bit floats are held as bytes, and converted by the helpers below. Triton's own types need sm_89,
+# and do not overflow as eager does.
+_FLOAT8_MANTISSA = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+
 TRITON_TYPES = {
-    **{
-        torch.bool: "i1",
-        torch.uint8: "u8",
-        torch.int8: "i8",
-        torch.int16: "i16",
-        torch.int32: "i32",
-        torch.int64: "i64",
-    },
+    **{torch.bool: "i1", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
     **{torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"},
+    **dict.fromkeys([torch.uint8, *_FLOAT8_MANTISSA], "u8"),
 }
 
 HELPERS = {
@@ -31,6 +30,23 @@ HELPERS = {
     zero = low * 0
     a, b, c, d = tl.philox(seed, low, (block >> 32).to(tl.uint32), zero + stream, zero)
     return tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
+""",
+    # Adding a large power of two rounds a value to the format's spacing, and leaves its digits in the lowest bits.
+    "to_float8": """def to_float8(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, OVERFLOW: tl.constexpr):
+    bits = x.to(tl.int32, bitcast=True)
+    exponent = tl.minimum(tl.maximum((bits >> 23) & 255, 128 - BIAS), 160)
+    shifter = (exponent + (23 - MANTISSA)) << 23
+    digits = (tl.abs(x) + shifter.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - shifter
+    code = tl.minimum(((exponent - (128 - BIAS)) << MANTISSA) + tl.minimum(digits, 127), OVERFLOW)
+    return (tl.where(x != x, 127, code) | ((bits >> 24) & 128)).to(tl.uint8)
+""",
+    "from_float8_e4m3fn": """def from_float8_e4m3fn(x):
+    code = x.to(tl.uint16)
+    half = (((code & 128) << 8) | ((code & 127) << 7)).to(tl.float16, bitcast=True)
+    return tl.where((code & 127) == 127, float("nan"), half.to(tl.float32) * 256.0)
+""",
+    "from_float8_e5m2": """def from_float8_e5m2(x):
+    return (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
 """,
 }
 
@@ -52,12 +68,31 @@ def dtype_text(dtype: torch.dtype) -> str:
 
 def typed_constant(constant: Const, shape: str = "[]") -> Text:
     dtype = constant.dtype
+    if dtype in _FLOAT8_MANTISSA:
+        return call("tl.full", shape, str(_float8_code(constant.value, dtype)), "tl.uint8")
     if constant.text == "-0.0":  # Triton turns the literal into +0.0
         text = f"tl.full({shape}, -2147483648, tl.int32).to(tl.float32, bitcast=True)"
         return Text(text if dtype == torch.float32 else f"{text}.to({dtype_text(dtype)})")
     if dtype == torch.bfloat16:
         return Text(f"tl.full({shape}, {_literal(constant)}, tl.float32).to(tl.bfloat16)")
     return call("tl.full", shape, _literal(constant), dtype_text(dtype))
+
+
+def _float8_code(value: float, dtype: torch.dtype) -> int:
+    with _disable_current_modes():
+        return int(torch.tensor(value, device="cpu").to(dtype).view(torch.uint8))
+
+
+def _spell_cast(value: Text, source: torch.dtype, dtype: torch.dtype, helpers: set[str]) -> Text:
+    if source in _FLOAT8_MANTISSA:
+        helpers.add(helper := str(source).replace("torch.", "from_"))
+        return call(helper, value)
+    if dtype in _FLOAT8_MANTISSA:
+        helpers.add("to_float8")
+        mantissa = _FLOAT8_MANTISSA[dtype]
+        # Whether e4m3 overflows to NaN or saturates depends on the version of PyTorch.
+        return call("to_float8", value, *map(str, (mantissa, 2 ** (6 - mantissa) - 1, _float8_code(1e9, dtype))))
+    return Text(f"{value.above(UNARY)}.to({dtype_text(dtype)})")
 
 
 def _literal(constant: Const) -> str:
@@ -77,7 +112,7 @@ def bare_constant(constant: Const) -> Text | None:
 def spell_apply(node: Apply, args: list[Text], helpers: set[str]) -> Text:
     op, operand = node.op, node.args[-1].dtype
     if op == "cast":
-        return Text(f"{args[0].above(UNARY)}.to({dtype_text(node.dtype)})")
+        return _spell_cast(args[0], operand, node.dtype, helpers)
     if op == "neg":  # -x loses the sign of zero before Triton 3.7
         return (
             infix("mul", args[0], Text("-1.0"))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import torchfuser.lowering  # noqa: F401  (fills the registry)
 from torchfuser.lowering.registry import aten, lowering_of
@@ -17,16 +18,19 @@ _BORROWED = """
     _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward miopen_batch_norm
     elu hardtanh relu6 log_sigmoid_forward softshrink_backward hardshrink_backward glu rrelu_with_noise_backward
     special_ndtr frac erfc nan_to_num permute_copy view_copy slice_copy select_copy unbind_copy narrow_copy
-    as_strided_copy diagonal_scatter masked_scatter_backward tril_indices triu_indices logit trace
+    as_strided_copy masked_scatter_backward tril_indices triu_indices logit trace
+    leaky_relu dist ldexp grid_sampler_2d
 """.split()
 
 _KEPT_WHOLE = """
     _scaled_dot_product_flash_attention_for_cpu baddbmm mv dot vdot _euclidean_dist
-    embedding_dense_backward index_add index_copy col2im unfold_backward max_unpool2d max_unpool3d
-    _unsafe_masked_index_put_accumulate isin
+    embedding_dense_backward index_add max_unpool2d max_unpool3d
+    _unsafe_masked_index_put_accumulate
 """.split()
 # The first would decompose only forward, and its gradients come out wrong. The matrix products are the
 # libraries' own. The scatters would become slower scatters.
+
+MOST_COMPARED = 64  # by isin, for each element
 
 _OURS: dict[Any, Callable[..., Any]] = {}
 
@@ -85,14 +89,74 @@ def native_dropout(x: Tensor, p: float, train: bool | None) -> Any:
     return (x * keep) * (1 / (1 - p) if p < 1 else 0.0), keep
 
 
-@decomposes(aten.bernoulli.p)
-def bernoulli_with_probability(x: Tensor, p: float, *, generator: Any = None) -> Any:
+@decomposes(aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli_with_probability(x: Tensor, p: float | Tensor = 0.5, *, generator: Any = None) -> Any:
     return NotImplemented if generator is not None else _keep_mask(x, p).to(x.dtype)
 
 
 @decomposes(aten.bernoulli.default)
 def bernoulli(p: Tensor, *, generator: Any = None) -> Any:
     return NotImplemented if generator is not None else _keep_mask(p, p).to(p.dtype)
+
+
+@decomposes(aten.rrelu_with_noise_functional.default)
+def rrelu(
+    x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, generator: Any = None
+) -> Any:
+    if generator is not None:
+        return NotImplemented
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
+    slopes = torch.where(x <= 0, aten.uniform(x, lower, upper), 1)
+    return x * slopes, slopes
+
+
+@decomposes(aten.index_put.default)
+def put_by_mask(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Any:
+    """`x[mask] = number` is a selection. ATen may wait for the device to count the mask."""
+    *whole, mask = indices
+    if mask is None or mask.dtype != torch.bool or mask.device != x.device or any(i is not None for i in whole):
+        return NotImplemented
+    if accumulate or values.dim() > 0:
+        return NotImplemented
+    mask = mask.view([*mask.shape, *[1] * (x.dim() - len(whole) - mask.dim())])
+    return aten.copy(x.clone(), torch.where(mask, values, x))
+
+
+@decomposes(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
+def isin(x: Any, members: Any, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    if not isinstance(x, Tensor):
+        found = (members == x).any()
+    elif not isinstance(members, Tensor):
+        found = x == members
+    elif statically_known_true(members.numel() <= MOST_COMPARED):
+        dtype = torch.result_type(x, members)
+        found = (x.to(dtype).unsqueeze(-1) == members.to(dtype).flatten()).any(-1)
+    else:
+        return NotImplemented
+    return (~found if invert else found).contiguous()
+
+
+@decomposes(aten._cdist_forward.default)
+def cdist(left: Tensor, right: Tensor, p: float, compute_mode: int | None) -> Any:
+    if 0 in (left.numel(), right.numel()) or (p == 2 and compute_mode != 2):  # ATen may choose a matrix product
+        return NotImplemented
+    return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), p, dim=-1).contiguous()
+
+
+@decomposes(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))
+def replication_pad_backward(grad: Tensor, x: Tensor, padding: Sequence[int]) -> Any:
+    """Each margin sums onto its edge."""
+    if not all(statically_known_true(margin >= 0) for margin in padding):
+        return NotImplemented
+    total = grad.to(torch.promote_types(grad.dtype, torch.float32))
+    for back, (before, after) in enumerate(zip(padding[::2], padding[1::2])):
+        dim, size = -1 - back, x.shape[-1 - back]
+        place = torch.arange(size, device=x.device).view([-1] + [1] * back)
+        head, body, tail = total.split([before, size, after], dim)
+        total = body + torch.where(place == 0, head.sum(dim, keepdim=True), 0)
+        total = total + torch.where(place == size - 1, tail.sum(dim, keepdim=True), 0)
+    return total.to(grad.dtype).contiguous()
 
 
 @decomposes(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)

@@ -10,6 +10,18 @@ from torchfuser.lowering import (
     random,
     reductions,
     scans,
+    special,
 )
 
-__all__ = ["activations", "constructors", "copies", "indexing", "pointwise", "pooling", "random", "reductions", "scans"]
+__all__ = [
+    "activations",
+    "constructors",
+    "copies",
+    "indexing",
+    "pointwise",
+    "pooling",
+    "random",
+    "reductions",
+    "scans",
+    "special",
+]

@@ -12,7 +12,7 @@ from typing import Any
 
 from torchfuser.ir.expr import Expr, Operand, apply, compute_dtype, where
 from torchfuser.ir.tensor import View
-from torchfuser.lowering.pointwise import maximum
+from torchfuser.lowering.pointwise import maximum, polynomial
 from torchfuser.lowering.registry import Lowering, Op, aten, lowers
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -52,7 +52,7 @@ class Math:
     def normal_cdf(self, x: Expr) -> Expr:
         if not self.fast:
             return 0.5 * (1 + apply("erf", x * math.sqrt(0.5)))
-        tail = apply("fast_exp2", _polynomial(apply("abs", x), _LOG2_NORMAL_TAIL))
+        tail = apply("fast_exp2", polynomial(apply("abs", x), _LOG2_NORMAL_TAIL))
         return where(x < 0, tail, 1 - tail)
 
     def softplus(self, x: Expr) -> Expr:
@@ -74,14 +74,6 @@ class Math:
         e = self.exp(apply("minimum", x, 20.0))
         n = e * (e + 2)
         return self.divide(n, n + 2)
-
-
-def _polynomial(x: Expr, coefficients: tuple[float, ...]) -> Expr:
-    result: Operand = coefficients[-1]
-    for coefficient in reversed(coefficients[:-1]):
-        result = apply("fma", x, result, coefficient)
-    assert isinstance(result, Expr)
-    return result
 
 
 def activation(*ops: Any) -> Callable[[Lowering], Lowering]:

@@ -12,15 +12,23 @@ _LIBRARIES = {
     "a convolution": re.compile(r"convolution|conv_?(\dd|tbc|transpose|dilated|depthwise)"),
     "attention": re.compile(r"attention"),
     "a recurrent network": re.compile(r"_rnn"),
-    "linear algebra or an FFT": re.compile(r"^_?linalg_|^_fft_|^cholesky|^triangular_solve$"),
+    "linear algebra or an FFT": re.compile(r"^_?linalg_|^_fft_|^cholesky|^(triangular_solve|lu_unpack|geqrf|ormqr)$"),
 }
 _ON_THE_HOST = re.compile(r"assert|^sym_|^_local_scalar_dense$|^_make_dep_token$|^_sink_tokens$|^set_$|^resize_")
+ACCUMULATES = "accumulating scatters stay with ATen, whose order of summation can be made deterministic"
 _REASONS = {
-    "accumulating scatters stay with ATen, whose order of summation can be made deterministic": re.compile(
-        r"^(scatter_add|scatter_reduce|index_add|index_reduce|embedding_dense_backward|_embedding_bag.*backward)$"
+    ACCUMULATES: re.compile(
+        r"^((scatter|index)_(add|reduce)_?|(embedding_dense|grid_sampler_.d|_upsample.*|fractional_max.*)_backward)$"
+        r"|^_embedding_bag.*backward$|_put_accumulate$|^_?hist"
     ),
-    "sorting and selection do not fit a loop nest": re.compile(r"^(sort|topk|kthvalue|(nan)?median|mode|_?unique.*)$"),
+    "it writes at places that come from data": re.compile(r"^(put|masked_scatter)_?$|^max_unpool"),
+    "sorting and selection do not fit a loop nest": re.compile(
+        r"^(sort|topk|kthvalue|(nan)?median|mode|_?unique.*|isin|multinomial|randperm)$"
+    ),
     "the size of its result depends on data": re.compile(r"^(nonzero|masked_select|bincount|repeat_interleave)$"),
+    "each element needs a loop whose length depends on data": re.compile(
+        r"_polynomial_|^(igammac?|special_zeta|gcd|lcm|poisson|binomial|_standard_gamma)$|segment_reduce|^_embedding_bag"
+    ),
 }
 
 

@@ -20,6 +20,7 @@ def scalar_tensor(op: Op, value: Any, **_options: Any) -> View:
 
 
 @lowers(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, aten.zero.default)
+@lowers(aten._efficientzerotensor.default)
 def zeros(op: Op, *_shape: Any, **_options: Any) -> View:
     return full(op, (), 0)
 

@@ -7,7 +7,7 @@ from torchfuser.ir.expr import TRUE, Expr, below, cast, where, within
 from torchfuser.ir.index import Index, dense_strides, guarded, strides_nest
 from torchfuser.ir.sizes import Size, magnitude, product, tidy
 from torchfuser.ir.tensor import Coordinates, View
-from torchfuser.lowering.registry import Op, Unsupported, aten, canonical_dim, lowers, prims, replaced
+from torchfuser.lowering.registry import Op, Unsupported, aten, canonical_dim, lowers, prims, replaced, static
 
 MOST_CAT_INPUTS = 256
 
@@ -100,6 +100,21 @@ def select_scatter(op: Op, x: View, source: View, dim: int, index: Size) -> View
     dim = canonical_dim(dim, len(x.shape))
     chosen = _slice_start(index, x.shape[dim])
     return op.result(lambda at: where(within(at[dim] - chosen, 1), _moved(op, source, replaced(at, dim)), x.at(at)))
+
+
+@lowers(aten.diagonal_scatter.default)
+def diagonal_scatter(op: Op, x: View, source: View, offset: int = 0, dim1: int = 0, dim2: int = 1) -> View:
+    offset = static(offset, "offset")
+    row, column = canonical_dim(dim1, len(x.shape)), canonical_dim(dim2, len(x.shape))
+
+    def element(at: Coordinates) -> Expr:
+        if product(source.shape) == 0:
+            return x.at(at)
+        others = [index for dim, index in enumerate(at) if dim not in (row, column)]
+        along = guarded(at[row] if offset >= 0 else at[column], source.shape[-1])
+        return where(within(at[column] - at[row] - offset, 1), _moved(op, source, [*others, along]), x.at(at))
+
+    return op.result(element)
 
 
 def _slice_start(start: Size, size: Size) -> Size:

@@ -1,7 +1,7 @@
 """Arithmetic, logic and math functions, each with eager's promotion and rounding."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,25 @@ def is_nan(value: Expr) -> Expr:
     return value.ne(value) if is_float(value) else FALSE
 
 
+def is_infinite(value: Expr) -> Expr:
+    return absolute(value).eq(math.inf) if is_float(value) else FALSE
+
+
+def polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    """Horner's rule. The constant term comes first."""
+    result: Expr = const(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = apply("fma", x, result, coefficient)
+    return result
+
+
+def integer_power(base: Expr, exponent: int) -> Expr:
+    result = base if exponent else const(1, base.dtype)
+    for bit in bin(exponent)[3:]:
+        result = result * result * base if bit == "1" else result * result
+    return result
+
+
 def rounded(value: Expr, dtype: torch.dtype) -> Expr:
     return widen(cast(value, dtype))
 
@@ -46,7 +65,7 @@ def _unrounded(op: Op, operand: Any, at: Coordinates) -> Expr:
     return op.read(operand, at, compute_dtype(op.dtype) if is_scalar else op.dtype)
 
 
-def _common_dtype(op: Op) -> torch.dtype:
+def common_dtype(op: Op) -> torch.dtype:
     operands: Any = map_arg(op.node.args[:2], lambda node: node.meta["val"])
     plain: dict[type, Any] = {torch.SymInt: 1, torch.SymFloat: 1.0, torch.SymBool: True}
     return torch.result_type(*[plain.get(type(operand), operand) for operand in operands])
@@ -55,7 +74,7 @@ def _common_dtype(op: Op) -> torch.dtype:
 # Arithmetic
 
 
-def _add(left: Expr, right: Expr) -> Expr:
+def plus(left: Expr, right: Expr) -> Expr:
     return left | right if left.dtype == torch.bool else left + right
 
 
@@ -69,9 +88,9 @@ def _scaled_sum(op: Op, left: Any, right: Any, alpha: Any, subtract: bool) -> Vi
         read = op.read if op.device.type == "cpu" else lambda operand, at: _unrounded(op, operand, at)
         a, b, scale = read(left, at), read(right, at), read(alpha, at)
         if alpha == 1:
-            return a - b if subtract else _add(a, b)
+            return a - b if subtract else plus(a, b)
         scale = -scale if subtract else scale
-        return apply("fma", scale, b, a) if is_float(a) else _add(a, multiply(scale, b))
+        return apply("fma", scale, b, a) if is_float(a) else plus(a, multiply(scale, b))
 
     return op.result(element)
 
@@ -163,7 +182,7 @@ def power(op: Op, base: Any, exponent: Any) -> View:
     def element(at: Coordinates) -> Expr:
         x = op.read(base, at)
         if not is_float(x):
-            return _integer_power(x, op.read(exponent, at))
+            return _power_of_integers(x, op.read(exponent, at))
         square = rounded(x * x, op.dtype)
         shortcuts = {0: const(1, x.dtype), 1: x, 2: square, 3: square * x, -1: 1 / x, -2: 1 / square}
         shortcuts |= {0.5: apply("sqrt", x), -0.5: apply("rsqrt", x)}  # type: ignore[dict-item]
@@ -174,15 +193,14 @@ def power(op: Op, base: Any, exponent: Any) -> View:
     return op.result(element)
 
 
-def _integer_power(base: Expr, exponent: Expr) -> Expr:
+def _power_of_integers(base: Expr, exponent: Expr) -> Expr:
     if base.dtype == torch.bool:
         return base | ~exponent
-    if not isinstance(exponent, Const):
+    if base is const(2, base.dtype):
+        return shift_left(const(1, base.dtype), exponent)
+    if not isinstance(exponent, Const) or exponent.value < 0:
         raise Unsupported("an integer power with a varying exponent needs a loop of its own")
-    result: Expr = const(1, base.dtype)
-    for bit in bin(int(exponent.value))[2:]:
-        result = result * result * base if bit == "1" else result * result
-    return result
+    return integer_power(base, int(exponent.value))
 
 
 @lowers(aten.addcmul.default)
@@ -235,6 +253,11 @@ def absolute(x: Expr) -> Expr:
 @elementwise(aten.sign.default, aten.sgn.default)
 def sign(x: Expr) -> Expr:
     return x if x.dtype == torch.bool else cast(x > 0, x.dtype) - cast(x < 0, x.dtype)
+
+
+@elementwise(aten.angle.default)
+def angle(x: Expr) -> Expr:
+    return where(is_nan(x), x, where(x < 0, const(math.pi, x.dtype), 0.0))
 
 
 for _op, _name in {aten.floor: "floor", aten.ceil: "ceil", aten.trunc: "trunc", aten.round: "rint"}.items():
@@ -312,7 +335,7 @@ def nextafter(op: Op, x: View, toward: View) -> View:
 def _comparison(name: str) -> None:
     @lowers(getattr(aten, name).Tensor, getattr(aten, name).Scalar)
     def compare(op: Op, left: Any, right: Any) -> View:
-        dtype = _common_dtype(op)
+        dtype = common_dtype(op)
         dtype = torch.uint8 if dtype == torch.bool else dtype
         return op.result(lambda at: apply(name, op.read(left, at, dtype), op.read(right, at, dtype)))
 
@@ -332,7 +355,7 @@ def _predicate(target: Any, test: Callable[[Expr], Expr]) -> None:
 
 
 _predicate(aten.isnan.default, is_nan)
-_predicate(aten.isinf.default, lambda x: absolute(x).eq(math.inf) if is_float(x) else FALSE)
+_predicate(aten.isinf.default, is_infinite)
 _predicate(aten.signbit.default, lambda x: (apply("copysign", 1.0, x) if is_float(x) else x) < 0)
 
 

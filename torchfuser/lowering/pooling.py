@@ -1,44 +1,66 @@
-"""Pooling, with its small windows unrolled into guarded loads."""
+"""Sliding windows: pooling, and the folds that undo `unfold`. Small windows are unrolled into guarded loads.
+
+A gradient asks, for each input, which windows cover it. So nothing is scattered, and sums have a fixed order.
+"""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from functools import partial, reduce
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from torchfuser.ir.expr import TRUE, Expr, apply, below, cast, const, identity, position, size_value, where, within
-from torchfuser.ir.index import Index, flatten, guarded
-from torchfuser.ir.sizes import Size, divides, exact_quotient, product, tidy
+from torchfuser.ir.expr import (
+    TRUE,
+    Expr,
+    apply,
+    below,
+    cast,
+    combine,
+    identity,
+    position,
+    size_value,
+    where,
+    within,
+)
+from torchfuser.ir.index import ZERO, Index, flatten, guarded
+from torchfuser.ir.sizes import Size, product, tidy
 from torchfuser.ir.tensor import Coordinates, View
 from torchfuser.lowering.pointwise import is_nan
-from torchfuser.lowering.registry import Op, Unsupported, aten, lowers, static
+from torchfuser.lowering.reductions import accumulated, attains
+from torchfuser.lowering.registry import Element, Op, Unsupported, aten, canonical_dim, lowers, replaced, static
 
-MOST_TAPS = 49
+MOST_TAPS = 49  # unrolled; a larger window is a reduction
+
+
+class Cover(NamedTuple):
+    """A window that may hold a given input, and the input's place in it."""
+
+    exists: Expr
+    output: Index
+    tap: Index
 
 
 @dataclass(frozen=True)
 class Slide:
-    """How a window moves along one dimension."""
+    """A window that moves along one dimension in equal steps."""
 
     width: int
     stride: int
-    padding: int
+    padding: int = 0
     dilation: int = 1
 
-    def inputs_of(self, output: Index, size: Size) -> Iterator[tuple[Expr, Index]]:
-        for tap in range(self.width):
-            index = output * self.stride + (tap * self.dilation - self.padding)
-            yield within(index, size), guarded(index, size)
+    def input_of(self, output: Index, tap: Index, size: Size) -> tuple[Expr, Index]:
+        index = output * self.stride + tap * self.dilation - self.padding
+        return within(index, size), guarded(index, size)
 
-    def outputs_of(self, index: Index, outputs: Size) -> Iterator[tuple[Expr, Index]]:
-        """The windows whose span holds an input, in rising order."""
+    def covers(self, index: Index, outputs: Size) -> Iterator[Cover]:
         span, padded = (self.width - 1) * self.dilation + 1, index + self.padding
         for back in reversed(range(-(-span // self.stride))):
-            output = padded // self.stride - back
-            reaches = below(padded % self.stride + back * self.stride, span)
-            yield reaches & within(output, outputs), guarded(output, outputs)
+            output, distance = padded // self.stride - back, padded % self.stride + back * self.stride
+            exists = below(distance, span) & below(distance % self.dilation, 1) & within(output, outputs)
+            yield Cover(exists, guarded(output, outputs), guarded(distance // self.dilation, self.width))
 
     def count(self, output: Index, size: Size, with_padding: bool) -> Expr:
         margin = self.padding if with_padding else 0
@@ -49,131 +71,189 @@ class Slide:
         return apply("minimum", position(end), size_value(limit)) - apply("maximum", position(start), 0)
 
 
-def _slides(rank: int, widths: Any, strides: Any, padding: Any, dilation: Any = 1) -> list[Slide]:
+@dataclass(frozen=True)
+class Stretch:
+    """An adaptive window. Input and output are stretched to one length, and a window holds all that it overlaps."""
+
+    size: int
+    outputs: int
+
+    def _span(self, output: Any) -> tuple[Any, Any]:
+        return output * self.size // self.outputs, ((output + 1) * self.size + (self.outputs - 1)) // self.outputs
+
+    @property
+    def width(self) -> int:
+        return max(end - start for start, end in map(self._span, range(self.outputs)))
+
+    def input_of(self, output: Index, tap: Index, size: Size) -> tuple[Expr, Index]:
+        start, end = self._span(output)
+        return below(start + tap - end, 0), guarded(start + tap, size)
+
+    def covers(self, index: Index, outputs: Size) -> Iterator[Cover]:
+        inverse = Stretch(self.outputs, self.size)
+        for number in range(inverse.width):
+            exists, output = inverse.input_of(index, ZERO + number, outputs)
+            yield Cover(exists, output, index - self._span(output)[0])
+
+    def count(self, output: Index, size: Size, with_padding: bool) -> Expr:
+        start, end = self._span(output)
+        return position(end - start)
+
+
+Windows: TypeAlias = Sequence[Slide | Stretch]  # one for each trailing dimension
+
+
+def _slides(rank: int, widths: Any, strides: Any = (), padding: Any = 0, dilation: Any = 1, _ceil: Any = 0) -> Windows:
     def each(setting: Any) -> list[int]:
         values = [static(value, "window") for value in (setting if isinstance(setting, Sequence) else [setting])]
         return values * rank if len(values) == 1 else values
 
-    if product(each(widths)) > MOST_TAPS:
-        raise Unsupported(f"its window has more than {MOST_TAPS} elements")
     return list(map(Slide, each(widths), each(strides or widths), each(padding), each(dilation)))
 
 
-def _taps(at: Coordinates, per_dim: Sequence[Iterator[tuple[Expr, Index]]]) -> Iterator[tuple[Expr, list[Index]]]:
-    for choice in itertools.product(*per_dim):
-        exists = reduce(Expr.__and__, [exists for exists, _ in choice], TRUE)
-        yield exists, [*at[: -len(per_dim)], *(index for _, index in choice)]
+def _adaptive(rank: int, x: View, pooled: Sequence[Size]) -> Windows:
+    pairs = [(static(size, "window"), static(n, "window")) for size, n in zip(x.shape[-rank:], pooled[-rank:])]
+    return [Stretch(size, n) if n and size % n else Slide(*[size // n if n else 1] * 2) for size, n in pairs]
 
 
-def _window(slides: list[Slide], at: Coordinates, x: View) -> Iterator[tuple[Expr, list[Index]]]:
-    rank = len(slides)
-    return _taps(at, list(map(Slide.inputs_of, slides, at[-rank:], x.shape[-rank:])))
+def _every(conditions: Any) -> Expr:
+    return reduce(Expr.__and__, conditions, TRUE)
 
 
-def _covering(slides: list[Slide], at: Coordinates, pooled: View) -> Iterator[tuple[Expr, list[Index]]]:
-    rank = len(slides)
-    return _taps(at, list(map(Slide.outputs_of, slides, at[-rank:], pooled.shape[-rank:])))
+def _over_window(
+    op: Op, kind: str, windows: Windows, x: View, term: Callable[[Coordinates, Coordinates], Expr]
+) -> Element:
+    """For each output, reduce term(output, input) over the inputs in its window."""
+    rank, widths = len(windows), [window.width for window in windows]
+
+    def masked(at: Coordinates, taps: Coordinates) -> Expr:
+        exists, inner = zip(*(w.input_of(*args) for w, *args in zip(windows, at[-rank:], taps, x.shape[-rank:])))
+        value = term(at, [*at[:-rank], *inner])
+        return where(_every(exists), value, identity(kind, value.dtype))
+
+    if product(widths) <= MOST_TAPS or product(op.shape) == 0:
+        taps = list(itertools.product(*([ZERO + tap for tap in range(width)] for width in widths)))
+        return lambda at: reduce(partial(combine, kind), [masked(at, tap) for tap in taps])
+    unfolded = View(x.tensor, (*op.shape, *widths), (*op.layouts[0].strides, *[1] * rank), 0)
+    dims = range(len(op.shape), len(unfolded.shape))
+    reduced = op.reduce(kind, unfolded, dims, lambda at: masked(at[:-rank], at[-rank:]))
+    return lambda at: reduced.at([*at, *[ZERO] * rank])
 
 
-def _divisor(op: Op, slides: list[Slide], at: Coordinates, x: View, with_padding: bool, override: Any) -> Expr:
-    rank = len(slides)
-    counts = [slide.count(i, size, with_padding) for slide, i, size in zip(slides, at[-rank:], x.shape[-rank:])]
-    dtype = op.read(0, at).dtype
-    return op.read(override, at, dtype) if override else cast(reduce(Expr.__mul__, counts), dtype)
+def _sum_over_covers(
+    windows: Windows, inner: Coordinates, outputs: Sequence[Size], term: Callable[[Coordinates, Coordinates], Expr]
+) -> Expr:
+    """The sum of term(output, taps) over the windows that hold one input."""
+    per_dim = [list(window.covers(index, size)) for window, index, size in zip(windows, inner, outputs)]
+    if product(map(len, per_dim)) > MOST_TAPS:
+        raise Unsupported(f"an element may lie in more than {MOST_TAPS} windows")
+    if product(outputs) == 0:
+        raise Unsupported("it has no windows")
+    covers = [zip(*choice) for choice in itertools.product(*per_dim)]
+    return reduce(Expr.__add__, [where(_every(exists), term(output, taps), 0) for exists, output, taps in covers])
+
+
+def _max_pool(op: Op, windows: Windows, x: View) -> tuple[View, View]:
+    rank = len(windows)
+    dtype = torch.int32 if type(area := product(x.shape[-rank:])) is int and area < 2**31 else torch.int64
+    top = _over_window(op, "max", windows, x, lambda _, tap: accumulated(x.at(tap)))
+
+    def precedence(at: Coordinates, tap: Coordinates) -> Expr:
+        """Eager takes the last NaN, or else the first maximum. A NaN's place is complemented, so it sorts first."""
+        value, place = accumulated(x.at(tap)), cast(position(flatten(tap[-rank:], x.shape[-rank:])), dtype)
+        return where(attains(value, top(at)), where(is_nan(value), ~place, place), identity("min", dtype))
+
+    best = _over_window(op, "min", windows, x, precedence)
+    return op.result(top), op.result(lambda at: where(best(at) < 0, ~best(at), best(at)), 1)
+
+
+def _max_pool_backward(op: Op, windows: Windows, grad: View, places: View) -> View:
+    rank = len(windows)
+
+    def element(at: Coordinates) -> Expr:
+        def share(output: Coordinates, _taps: Coordinates) -> Expr:
+            pooled, here = [*at[:-rank], *output], position(flatten(at[-rank:], op.shape[-rank:]))
+            return where(places.at(pooled).eq(here), op.read(grad, pooled), 0)
+
+        return _sum_over_covers(windows, at[-rank:], grad.shape[-rank:], share)
+
+    return op.result(element)
+
+
+def _averaged(total: Expr, windows: Windows, output: Coordinates, x: View, with_padding: bool, override: Any) -> Expr:
+    counts = [w.count(i, size, with_padding) for w, i, size in zip(windows, output, x.shape[-len(windows) :])]
+    divisor = cast(size_value(override) if override else reduce(Expr.__mul__, counts), total.dtype)
+    return apply("div" if total.dtype.is_floating_point else "quotient", total, divisor)
+
+
+def _avg_pool(op: Op, windows: Windows, x: View, with_padding: bool = True, override: Any = None) -> View:
+    total = _over_window(op, "sum", windows, x, lambda _, tap: op.read(x, tap))
+    return op.result(lambda at: _averaged(total(at), windows, at[-len(windows) :], x, with_padding, override))
+
+
+def _avg_pool_backward(
+    op: Op, windows: Windows, grad: View, x: View, with_padding: bool = True, override: Any = None
+) -> View:
+    rank = len(windows)
+
+    def element(at: Coordinates) -> Expr:
+        def share(output: Coordinates, _taps: Coordinates) -> Expr:
+            return _averaged(op.read(grad, [*at[:-rank], *output]), windows, output, x, with_padding, override)
+
+        return _sum_over_covers(windows, at[-rank:], grad.shape[-rank:], share)
+
+    return op.result(element)
 
 
 def _register(rank: int) -> None:
-    @lowers(getattr(aten, f"max_pool{rank}d_with_indices").default)
-    def max_pool(op: Op, x: View, widths: Any, strides: Any = (), padding: Any = 0, dilation: Any = 1, *_: Any) -> Any:
-        slides = _slides(rank, widths, strides, padding, dilation)
-        place_dtype = torch.int32 if type(area := product(x.shape[-rank:])) is int and area < 2**31 else torch.int64
+    """Settings arrive in ATen's order: widths, strides, padding, (dilation,) ceil_mode, and then the op's own."""
 
-        def best(at: Coordinates) -> tuple[Expr, Expr]:
-            top: Expr = identity("max", op.read(0, at).dtype)
-            place: Expr = const(-1, place_dtype)
-            for exists, tap in _window(slides, at, x):
-                value = op.read(x, tap)
-                wins = exists & ((value > top) | is_nan(value) | (place < 0))
-                here = cast(position(flatten(tap[-rank:], x.shape[-rank:])), place_dtype)
-                top, place = apply("maximum", top, where(exists, value, top)), where(wins, here, place)
-            return top, place
+    def pool(name: str, lowering: Callable[..., Any]) -> None:
+        lowers(getattr(aten, name.format(rank)).default)(lowering)
 
-        return op.result(lambda at: best(at)[0]), op.result(lambda at: best(at)[1], 1)
-
-    @lowers(getattr(aten, f"max_pool{rank}d_with_indices_backward").default)
-    def max_pool_backward(
-        op: Op, grad: View, x: View, widths: Any, strides: Any, padding: Any, dilation: Any, _ceil: bool, places: View
-    ) -> View:
-        slides = _slides(rank, widths, strides, padding, dilation)
-        if any(slide.dilation != 1 for slide in slides):
-            raise Unsupported("its windows are dilated")
-
-        def element(at: Coordinates) -> Expr:
-            here, total = position(flatten(at[-rank:], x.shape[-rank:])), op.read(0, at)
-            for exists, tap in _covering(slides, at, grad):
-                total = total + where(exists & places.at(tap).eq(here), op.read(grad, tap), 0)
-            return total
-
-        return op.result(element)
-
-    @lowers(getattr(aten, f"avg_pool{rank}d").default)
-    def avg_pool(
-        op: Op,
-        x: View,
-        widths: Any,
-        strides: Any = (),
-        padding: Any = 0,
-        _ceil: bool = False,
-        with_padding: bool = True,
-        override: Any = None,
-    ) -> View:
-        slides = _slides(rank, widths, strides, padding)
-        if not op.dtype.is_floating_point:
-            raise Unsupported("it averages integers")
-
-        def element(at: Coordinates) -> Expr:
-            total = reduce(Expr.__add__, [where(exists, op.read(x, tap), 0) for exists, tap in _window(slides, at, x)])
-            return total / _divisor(op, slides, at, x, with_padding, override)
-
-        return op.result(element)
-
-    @lowers(getattr(aten, f"avg_pool{rank}d_backward").default)
-    def avg_pool_backward(
-        op: Op,
-        grad: View,
-        x: View,
-        widths: Any,
-        strides: Any,
-        padding: Any,
-        _ceil: bool,
-        with_padding: bool,
-        override: Any,
-    ) -> View:
-        slides = _slides(rank, widths, strides, padding)
-
-        def element(at: Coordinates) -> Expr:
-            shares = [
-                where(exists, op.read(grad, tap) / _divisor(op, slides, tap, x, with_padding, override), 0)
-                for exists, tap in _covering(slides, at, grad)
-            ]
-            return reduce(Expr.__add__, shares)
-
-        return op.result(element)
-
-    def even_windows(x: View, pooled: Sequence[Size]) -> list[Size]:
-        pairs = list(zip(x.shape[-rank:], pooled[-rank:]))
-        if not all(divides(outputs, size) for size, outputs in pairs):
-            raise Unsupported("its windows differ in size")
-        return [exact_quotient(size, outputs) for size, outputs in pairs]
-
-    @lowers(getattr(aten, f"_adaptive_avg_pool{rank}d").default)
-    def adaptive_avg_pool(op: Op, x: View, _size: Any) -> View:
-        return avg_pool(op, x, even_windows(x, op.shape))
-
-    @lowers(getattr(aten, f"_adaptive_avg_pool{rank}d_backward").default)
-    def adaptive_avg_pool_backward(op: Op, grad: View, x: View) -> View:
-        return avg_pool_backward(op, grad, x, even_windows(x, grad.shape), (), 0, False, True, None)
+    slides, adaptive = partial(_slides, rank), partial(_adaptive, rank)
+    pool("max_pool{}d_with_indices", lambda op, x, *s: _max_pool(op, slides(*s), x))
+    pool("max_pool{}d_with_indices_backward", lambda op, g, x, *s: _max_pool_backward(op, slides(*s[:4]), g, s[5]))
+    pool("avg_pool{}d", lambda op, x, *s: _avg_pool(op, slides(*s[:3]), x, *s[4:]))
+    pool("avg_pool{}d_backward", lambda op, g, x, *s: _avg_pool_backward(op, slides(*s[:3]), g, x, *s[4:]))
+    pool("adaptive_max_pool{}d", lambda op, x, _size: _max_pool(op, adaptive(x, op.shape), x))
+    pool("adaptive_max_pool{}d_backward", lambda op, g, x, at: _max_pool_backward(op, adaptive(x, g.shape), g, at))
+    pool("_adaptive_avg_pool{}d", lambda op, x, _size: _avg_pool(op, adaptive(x, op.shape), x))
+    pool("_adaptive_avg_pool{}d_backward", lambda op, g, x: _avg_pool_backward(op, adaptive(x, g.shape), g, x))
 
 
 _register(2)
 _register(3)
+
+
+@lowers(aten.unfold_backward.default)
+def unfold_backward(op: Op, grad: View, _shape: Any, dim: int, width: int, step: int) -> View:
+    if not op.shape or width == 0:
+        raise Unsupported("its operand has no dimensions, or its window no elements")
+    dim = canonical_dim(dim, len(op.shape))
+
+    def element(at: Coordinates) -> Expr:
+        share = lambda output, taps: op.read(grad, [*replaced(at, dim, *output), *taps])
+        return _sum_over_covers(_slides(1, width, step), [at[dim]], [grad.shape[dim]], share)
+
+    return op.result(element)
+
+
+@lowers(aten.col2im.default)
+def fold(op: Op, columns: View, _size: Any, widths: Any, dilation: Any, padding: Any, strides: Any) -> View:
+    windows = _slides(2, widths, strides, padding, dilation)
+    sizes = [static(size, "size") for size in op.shape[-2:]]
+    outputs = [
+        (n + 2 * p - d * (w - 1) - 1) // s + 1 for n, w, d, p, s in zip(sizes, widths, dilation, padding, strides)
+    ]
+
+    def element(at: Coordinates) -> Expr:
+        def share(output: Coordinates, taps: Coordinates) -> Expr:
+            row = flatten([at[-3], *taps], [op.shape[-3], *widths])
+            return op.read(columns, [*at[:-3], row, flatten(output, outputs)])
+
+        return _sum_over_covers(windows, at[-2:], outputs, share)
+
+    if op.dtype == torch.bool:
+        raise Unsupported("it accumulates in bool")
+    return op.result(element)

@@ -9,7 +9,7 @@ import torch
 from torchfuser.ir.expr import Apply, Expr, apply, cast, compute_dtype, const, position, where
 from torchfuser.ir.index import ZERO, dense_strides, linear
 from torchfuser.ir.tensor import Coordinates, View
-from torchfuser.lowering.registry import Element, Op, Unsupported, aten, lowers
+from torchfuser.lowering.registry import Element, Lowering, Op, Unsupported, aten, lowers, static
 
 _PRECISION = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
 
@@ -49,20 +49,23 @@ def _normal(op: Op) -> Element:
     return lambda at: apply("sqrt", -2 * apply("log", 1 - radius(at))) * apply("cospi", 2 * angle(at))
 
 
-def draws(*ops: Any) -> Callable[[Callable[..., Element]], None]:
-    def register(distribution: Callable[..., Element]) -> None:
+def draws(*ops: Any) -> Callable[[Lowering], Lowering]:
+    def register(distribution: Lowering) -> Lowering:
         @lowers(*ops)
         def lower(op: Op, *args: Any, generator: Any = None, **_options: Any) -> View:
             if generator is not None:
                 raise Unsupported("it draws from a generator of its own")
             return op.result(distribution(op, *args))
 
+        return distribution
+
     return register
 
 
 @draws(aten.rand.default, aten.rand_like.default)
 def rand(op: Op, _shape: Any) -> Element:
-    return _uniform(op, op.dtype)
+    # Eager's CPU draws only as many bits as the dtype holds. CUDA rounds a float32, and so is finer near zero.
+    return _uniform(op, op.dtype) if op.device.type == "cpu" or op.dtype.itemsize >= 4 else uniform(op, None)
 
 
 @draws(aten.randn.default, aten.randn_like.default)
@@ -71,7 +74,7 @@ def randn(op: Op, _shape: Any) -> Element:
 
 
 @draws(aten.uniform.default)
-def uniform(op: Op, _like: View, low: float = 0.0, high: float = 1.0) -> Element:
+def uniform(op: Op, _like: Any, low: float = 0.0, high: float = 1.0) -> Element:
     dtype = compute_dtype(op.dtype)
     unit, start, end = _uniform(op, dtype), op.read(low, ()), op.read(high, ())
 
@@ -82,19 +85,47 @@ def uniform(op: Op, _like: View, low: float = 0.0, high: float = 1.0) -> Element
     return element
 
 
-@draws(aten.normal_functional.default)
-def normal(op: Op, _like: View, mean: float = 0.0, std: float = 1.0) -> Element:
+@draws(aten.normal.float_float, aten.normal.float_Tensor, aten.normal.Tensor_float, aten.normal.Tensor_Tensor)
+def normal(op: Op, mean: Any = 0.0, std: Any = 1.0, _shape: Any = None) -> Element:
     unit, dtype = _normal(op), compute_dtype(op.dtype)
     return lambda at: unit(at) * op.read(std, at, dtype) + op.read(mean, at, dtype)
 
 
+draws(aten.normal_functional.default)(lambda op, _like, *parameters: normal(op, *parameters))
+
+
+@draws(aten.log_normal.default)
+def log_normal(op: Op, _like: View, mean: float = 1.0, std: float = 2.0) -> Element:
+    logarithm = normal(op, mean, std)
+    return lambda at: apply("exp", logarithm(at))
+
+
+def _inside_unit_interval(op: Op) -> Element:
+    """Uniform, and never 0: samplers divide by an exponential draw, and Cauchy's tangent has a pole there."""
+    dtype = torch.promote_types(op.dtype, torch.float32)
+    unit = _uniform(op, dtype)
+    return lambda at: apply("maximum", unit(at), 2.0 ** -_PRECISION[dtype])
+
+
 @draws(aten.exponential.default)
 def exponential(op: Op, _like: View, rate: float = 1.0) -> Element:
-    dtype = compute_dtype(op.dtype)
-    unit = _uniform(op, dtype)
-    # Samplers divide by the result, so it must not be zero.
-    least = math.ldexp(1.0, -_PRECISION[dtype])
-    return lambda at: -apply("log1p", -apply("maximum", unit(at), least)) / op.read(rate, at, dtype)
+    unit = _inside_unit_interval(op)
+    return lambda at: -apply("log1p", -unit(at)) / op.read(rate, at, unit(at).dtype)
+
+
+@draws(aten.geometric.default)
+def geometric(op: Op, like: View, p: float) -> Element:
+    if not 0 < static(p, "probability") < 1:
+        raise Unsupported("its probability is not between 0 and 1")
+    wait = exponential(op, like, -math.log1p(-p))
+    return lambda at: apply("ceil", wait(at))
+
+
+@draws(aten.cauchy.default)
+def cauchy(op: Op, _like: View, median: float = 0.0, sigma: float = 1.0) -> Element:
+    unit, dtype = _inside_unit_interval(op), compute_dtype(op.dtype)
+    slope = lambda at: apply("cospi", unit(at)) / apply("sinpi", unit(at))
+    return lambda at: slope(at) * op.read(sigma, at, dtype) + op.read(median, at, dtype)
 
 
 def _integers(op: Op, low: Any, high: Any) -> Element:

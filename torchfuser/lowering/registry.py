@@ -27,6 +27,7 @@ KERNEL_DTYPES = frozenset(
     [
         *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
         *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.float8_e4m3fn, torch.float8_e5m2),
     ]
 )
 LOWERINGS: dict[Any, Callable[..., Any]] = {}

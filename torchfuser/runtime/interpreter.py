@@ -89,6 +89,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (_builder, "create_fp_to_fp", _cast),
         (_builder, "create_splat", _splat),
         (_builder, "create_fma", _fma),
+        (_builder, "get_all_ones_value", _all_ones),
         (_builder, "options", type(_builder.options)(sanitize_overflow=False)),
     ]
 
@@ -124,6 +125,11 @@ def _splat(block: Any, scalar: Any) -> Any:
     return interpreter.TensorHandle(numpy.full(block.shape, scalar.data.reshape(())), scalar.dtype.scalar)
 
 
+def _all_ones(dtype: Any) -> Any:
+    """The interpreter's own cannot make an unsigned one."""
+    return interpreter.TensorHandle(~numpy.zeros(1, interpreter._get_np_dtype(dtype)), dtype.scalar)
+
+
 def _fma(a: Any, b: Any, c: Any) -> Any:
     wider = numpy.float64 if c.data.dtype == numpy.float32 else numpy.longdouble
     return interpreter.TensorHandle((a.data.astype(wider) * b.data + c.data).astype(c.data.dtype), c.dtype.scalar)
@@ -148,7 +154,13 @@ class _Libdevice:
         "rint": torch.round,
         "fast_dividef": torch.div,
         "fast_log2f": torch.log2,
-        "cospi": lambda x: torch.cos(torch.pi * x),
+        "cospi": lambda x: torch.sin(torch.pi * (0.5 - x.double().abs())).to(x.dtype),
+        "sinpi": lambda x: torch.sin(torch.pi * x.double()).to(x.dtype),
+        "fmod": lambda a, b: torch.as_tensor(numpy.fmod(a.numpy(), b.numpy())),  # exact, even where a / b overflows
+        "logb": lambda x: (torch.frexp(x).exponent - 1).to(x.dtype),
+        "normcdfinv": torch.special.ndtri,
+        **{f"cyl_bessel_{name}": getattr(torch.special, name) for name in ("i0", "i1")},
+        **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
     }
 
     def __getattr__(self, name: str) -> Callable[..., Any]:

@@ -1,0 +1,79 @@
+"""Holds one of PyTorch's samples, compiled, to eager."""
+
+import torch
+from torch.testing._comparison import default_tolerances
+from torch.utils._pytree import tree_map_only
+
+from benchmarks.op_samples import NEEDS_VALUES
+from tests.harness import assert_same, copy_of, observe, recording
+from torchfuser.frontend.backend import backend
+from torchfuser.ir.tensor import Call
+
+
+class NotComparable(Exception):
+    """Eager itself refuses the sample, or PyTorch cannot trace it."""
+
+
+def _observe(function, tensors, dtype=None):
+    copies = copy_of(tensors)
+    if dtype:
+        widen = lambda t: t.detach().to(dtype).requires_grad_(t.requires_grad) if t.is_floating_point() else t
+        copies = tree_map_only(torch.Tensor, widen, copies)
+    torch.manual_seed(42)  # as OpInfo's random ops do, in a wrapper that tracing drops
+    return observe(function, copies)
+
+
+def _is_random(record):
+    calls = [step for plan in record.plans for step in plan.steps if isinstance(step, Call)]
+    return any(call.origin.node == "seed" for call in calls)
+
+
+def _assert_accurate(sample, got, eager, pointwise):
+    """Each value is eager's within torch.testing's tolerance, or else about as close to float64's as eager's is.
+
+    Errors are taken element by element if the op is `pointwise`, and else as a norm, since sums cancel.
+    """
+    truth = None
+    for number, (a, b) in enumerate(zip(got, eager, strict=True)):
+        try:
+            torch.testing.assert_close(a, b, equal_nan=True, msg=lambda text, n=number: f"value {n}: {text}")
+        except AssertionError as mismatch:
+            if not b.is_floating_point():
+                raise
+            truth = truth or _observe(sample.function, sample.tensors, torch.float64)[0]
+            c, rounding = truth[number].double(), (1 if b.dtype.itemsize < 4 else 8) * torch.finfo(b.dtype).eps
+            rtol, atol = default_tolerances(b.dtype)
+            settled = torch.isclose(a, b, rtol, atol, equal_nan=True)
+            settled |= torch.isclose(a, c.to(a.dtype), rounding, 0, equal_nan=True)
+            finite = b.isfinite() & c.isfinite()
+            ours, theirs, size = (x.abs() if pointwise else x[finite].norm() for x in (a - c, b - c, c))
+            settled |= finite & (ours <= 3 * theirs + rounding * size)
+            if not settled.all():
+                inputs = [t for t in sample.tensors if pointwise and t.shape == a.shape]
+                rows = torch.stack([t.detach().double()[~settled][:6] for t in (*inputs, a, b, c)], 1).tolist()
+                raise AssertionError(f"(inputs,) ours, eager, float64: {rows}\n{mismatch}") from None
+
+
+def check_sample(sample, exact=False, undefined=False, pointwise=False):
+    """Compare values, dtypes, strides, aliasing, mutation and gradients. Returns the Record."""
+    if any(t.layout != torch.strided for t in sample.tensors):
+        raise NotComparable("sparse")
+    try:
+        eager, structure = _observe(sample.function, sample.tensors)
+    except (RuntimeError, NotImplementedError) as error:
+        raise NotComparable(f"eager raises: {error}") from error
+    with recording() as record:
+        try:
+            compiled = backend(sample.graph(), copy_of(sample.tensors))
+        except NEEDS_VALUES as error:
+            raise NotComparable("tracing it needs the values of tensors") from error
+        got, got_structure = _observe(compiled, sample.tensors)
+    assert [(t.dtype, t.shape) for t in got] == [(t.dtype, t.shape) for t in eager]
+    if undefined or _is_random(record):
+        pass
+    elif exact:
+        assert_same((got, None), (eager, None), exact=True)
+    else:
+        _assert_accurate(sample, got, eager, pointwise)
+    assert got_structure == structure, f"aliases and strides: {got_structure}, and eager's {structure}"
+    return record
