@@ -1,20 +1,22 @@
 """The torch.compile backend: Dynamo's graph goes through AOTAutograd, and each aten graph through the pipeline."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from torchfuser.frontend.decompositions import decomposition_table
+from torchfuser.frontend.foreach import foreach_rules
 from torchfuser.frontend.options import parse_options
 from torchfuser.frontend.pipeline import CompiledGraph, Planner
 from torchfuser.frontend.saving import split_forward_and_backward
 from torchfuser.ir import target
+from torchfuser.ir.index import strides_nest
 from torchfuser.runtime.program import interpreting
 
 log = logging.getLogger("torchfuser")
@@ -43,20 +45,35 @@ def backend(
 
 
 def trace(module: GraphModule, example_inputs: Sequence[Any], compile_aten: AtenCompiler) -> Callable[..., Any]:
-    return aot_autograd(
+    compile_joint = aot_autograd(
         fw_compiler=partial(compile_aten, "forward"),
         bw_compiler=partial(compile_aten, "backward"),
         inference_compiler=partial(compile_aten, "inference"),
-        decompositions=decomposition_table(),
+        decompositions=decomposition_table() | foreach_rules(),
         partition_fn=split_forward_and_backward,
         keep_inference_input_mutations=True,
-    )(module, example_inputs)
+    )
+    # A gradient would be copied into its output's strides, and lose the elements that overlap there.
+    overlaps = any(map(_may_overlap, _traced_tensors(module.graph.output_node().all_input_nodes)))
+    with torch._functorch.config.patch({"guess_tangent_strides_as_outputs": False} if overlaps else {}):
+        return compile_joint(module, example_inputs)
+
+
+def _traced_tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
+    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _may_overlap(tensor: Any) -> bool:
+    if not tensor.requires_grad or tensor.layout != torch.strided:
+        return False
+    shape, strides = ([n if type(n) is int else n.node.hint for n in ns] for ns in (tensor.shape, tensor.stride()))
+    return None not in shape + strides and 0 not in shape and not strides_nest(shape, strides)
 
 
 def main_device(module: GraphModule) -> torch.device:
     """Where a graph's kernels run: on its first GPU, if it uses one."""
-    values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in module.graph.nodes])
-    devices = [value.device for value in values if isinstance(value, torch.Tensor)]
+    devices = [tensor.device for tensor in _traced_tensors(module.graph.nodes)]
     return min(devices, key=lambda device: (device.type != "cuda", device.type == "cpu"), default=torch.device("cpu"))
 
 
