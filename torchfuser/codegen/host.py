@@ -20,7 +20,7 @@ from torchfuser.ir.sizes import size_text
 from torchfuser.ir.tensor import Call, CallKind, Graph, HostValue, Tensor, View
 
 _PRELUDE = """\
-# The runtime provides Empty, View, Traced, CurrentStream, Constants and the kernels.
+# The runtime provides Empty, View, Span, Traced, CurrentStream, Constants and the kernels.
 import math
 import torch
 """
@@ -71,6 +71,8 @@ class _HostWriter:
             for leaf in tree_leaves([(c.args, c.kwargs) for c in calls] + self.graph.outputs)
             if isinstance(leaf, View)
         ]
+        # AOTAutograd rebuilds views of these from traced offsets, so each must start where it was traced to.
+        self.exposed = {view.tensor for view in views}
         self.addressed = {t for launch in plan.launches for t in launch.invocation.tensors}
         self.addressed |= {view.tensor for view in views if view != view.tensor.view}
 
@@ -83,7 +85,7 @@ class _HostWriter:
         for tensor, constant in graph.constants.items():
             self.names[tensor] = self._constant(constant)
         for tensor in graph.unchecked:
-            self._conform(tensor)
+            self._conform(tensor, "autograd")
         self._free([tensor for tensor in graph.inputs if tensor not in self.last_use and tensor.shape])
 
         for number, step in enumerate(steps):
@@ -114,12 +116,18 @@ class _HostWriter:
         if tensor not in self.names:
             self.scratch[tensor.name] += 1
             self.names[tensor] = tensor.name + f"__{self.scratch[tensor.name]}" * (self.scratch[tensor.name] > 1)
-            self.lines.append(f"{self.names[tensor]} = Empty({self._layout(tensor)}, {tensor.dtype})")
+            memory = f"Empty({self._layout(tensor)}, {tensor.dtype})"
+            if tensor.start != 0 and tensor in self.exposed:
+                start = size_text(tensor.start)
+                room = f"Empty(({start} + Span({self._layout(tensor)}),), (1,), {tensor.dtype})"
+                memory = f"View({room}, {self._layout(tensor)}, {start})"
+            self.lines.append(f"{self.names[tensor]} = {memory}")
         return self.names[tensor]
 
-    def _conform(self, tensor: Tensor) -> None:
-        if tensor.shape and (tensor in self.addressed or self.last_use.get(tensor) == len(self.plan.steps)):
-            strict = ", True" if tensor in self.addressed else ""
+    def _conform(self, tensor: Tensor, op: str) -> None:
+        returned = self.last_use.get(tensor) == len(self.plan.steps)
+        if not tensor.opaque and (tensor in self.addressed or (returned and tensor.shape)):
+            strict = f", {op!r}" if tensor in self.addressed else ""
             self.lines.append(f"{tensor.name} = Traced({tensor.name}, {self._layout(tensor)}, {tensor.dtype}{strict})")
 
     def _launch(self, launch: Launch) -> None:
@@ -145,7 +153,7 @@ class _HostWriter:
             self.lines += [*(f"{tensor.name} = {name}{path}" for path, tensor in results), f"del {name}"]
         self.lines += [f"{symbol} = {source}" for symbol, source in call.bindings.items()]
         for _, tensor in results:
-            self._conform(tensor)
+            self._conform(tensor, call.op)
 
     def _function(self, target: Any) -> str:
         name, module = getattr(target, "__name__", ""), getattr(target, "__module__", "")

@@ -11,7 +11,9 @@ from torch.fx import GraphModule
 from torchfuser.codegen.host import HostProgram, write_host_program, write_measure
 from torchfuser.codegen.plan import Plan, make_plan
 from torchfuser.debug.dump import Dump
+from torchfuser.frontend.checkpointed import unwrap_random_ops
 from torchfuser.frontend.cleanup import clean_up
+from torchfuser.frontend.in_place import write_in_place
 from torchfuser.frontend.options import Options
 from torchfuser.ir.target import Example, Target
 from torchfuser.lowering.graph import lower
@@ -29,7 +31,9 @@ class Planner:
     def __init__(self, module: GraphModule, role: str, device: torch.device, target: Target) -> None:
         self.target, self.dump = target, Dump(role)
         self.dump.traced(module)
+        unwrap_random_ops(module.graph, device)
         clean_up(module.graph)
+        write_in_place(module.graph, saves_tensors=role != "inference")
         self.graph = lower(module, device)
         self.partitioned = partition(self.graph)
         self.dump.partitioned(module, self.partitioned)

@@ -52,6 +52,7 @@ class Tensor:
     body: Expr | None = None
     origin: Origin = Origin()
     destination: View | None = None  # written into another tensor's memory: a mutation, or one piece of a cat
+    start: Size = 0  # its traced offset in its storage. No index includes it
     undefined: bool = False  # any contents will do, so memory for it needs no kernel
     opaque: bool = False  # only calls can use it: complex, sparse, or no tensor at all
 
@@ -64,7 +65,8 @@ class Tensor:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return postorder([self.body]) if self.body is not None else []
+        address = [self.destination.own_offset] if isinstance(self.destination, Scattered) else []
+        return postorder([self.body, *address]) if self.body is not None else []
 
     @cached_property
     def reads(self) -> list[Tensor]:
@@ -115,6 +117,17 @@ class View:
         return self.offset_at(coordinates_of(self.shape))
 
 
+@dataclass(frozen=True)
+class Scattered(View):
+    """A destination whose positions come from data. Its strides are 0 along the dimensions that they decide."""
+
+    positions: Index
+
+    @property
+    def own_offset(self) -> Index:
+        return super().own_offset + self.positions
+
+
 @memoized
 def _offset(coordinates: tuple[Index, ...], shape: Shape, strides: Shape, start: Size) -> Index:
     return linear([(at, stride) for at, size, stride in zip(coordinates, shape, strides) if size != 1], start)
@@ -145,7 +158,8 @@ class Call:
     origin: Origin
     results: list[tuple[str, Tensor]] = field(default_factory=list)  # each with its subscript in the result
     bindings: dict[str, str] = field(default_factory=dict)  # data-dependent symbols, as Python source
-    mutates: bool = False
+    overwrites: Tensor | None = None  # the only memory that it changes
+    mutates: bool = False  # it may change any memory
 
     @cached_property
     def reads(self) -> list[Tensor]:

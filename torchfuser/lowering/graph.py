@@ -1,8 +1,8 @@
 """Walks an aten FX graph and turns each node into a view, a tensor definition or a call."""
 
+import itertools
 import operator
 import re
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,13 +10,16 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from torchfuser.ir.index import strides_nest
-from torchfuser.ir.sizes import product, tidy
+from torchfuser.ir.index import dense_strides, strides_nest
+from torchfuser.ir.sizes import tidy
 from torchfuser.ir.tensor import Call, CallKind, Graph, Origin, Tensor, View, coordinates_of
 from torchfuser.lowering.calls import classify
+from torchfuser.lowering.mutation import IN_PLACE, WRITES, same_memory
 from torchfuser.lowering.registry import KERNEL_DTYPES, Layout, Op, Unsupported, aten, lowering_of
-from torchfuser.lowering.symbols import SYMBOLIC, Symbols
+from torchfuser.lowering.symbols import Symbols, is_number
 
+ON_HOST_SCALARS = "it computes with numbers on the CPU"
+SEED_DRAW = (aten.randint.low, -(2**63), 2**63 - 1, [1])
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(\S.*))?')
 
 
@@ -31,9 +34,9 @@ class _GraphLowering:
         self.graph = Graph(device)
         self.symbols = Symbols(self.graph.bindings)
         self.values: dict[Node, Any] = {}
-        self.position = {node: number for number, node in enumerate(module.graph.nodes)}
         self.holders: dict[Tensor, list[Node]] = {}  # the nodes that are views of each tensor
         self.aliased: set[Tensor] = set()  # some call returned another name for their memory
+        self.fresh: set[Tensor] = set()  # results of ATen that share memory with nothing
         self.seed: View | None = None
         self.draws = 0
 
@@ -50,6 +53,7 @@ class _GraphLowering:
                 self.graph.outputs = list(map_arg(node.args[0], self.values.__getitem__))
             if isinstance(view := self.values.get(node), View):
                 self.holders.setdefault(view.tensor, []).append(node)
+        self.graph.steps = _host_scalars_first(self.graph.steps)
         self.graph.examples = self.symbols.examples()
         return self.graph
 
@@ -63,7 +67,7 @@ class _GraphLowering:
             self.graph.inputs.append(tensor)
             if node.name.startswith("tangents") and not tensor.opaque:
                 self.graph.unchecked.append(tensor)
-            self.values[node] = self.symbols.number(value) if isinstance(value, SYMBOLIC) else tensor.view
+            self.values[node] = self.symbols.number(value) if is_number(value) else tensor.view
 
     def _buffer(self, name: str, value: Any, origin: Origin = Origin()) -> Tensor:  # noqa: B008
         if _why_opaque(value):
@@ -75,7 +79,9 @@ class _GraphLowering:
         value = node.meta.get("val")
         if node.target is operator.getitem and isinstance(args[0], list | tuple):
             return args[0][args[1]]
-        if isinstance(value, SYMBOLIC) and self.symbols.knows(value):
+        if node.target is same_memory:
+            return args[0]
+        if is_number(value) and self.symbols.knows(value):
             return self.symbols.number(value)
         if self._is_plain_view(node, args):
             start = self.symbols.size(self._traced(node.args[0]).storage_offset())
@@ -88,6 +94,11 @@ class _GraphLowering:
 
     def _traced(self, node: Any) -> Any:
         return operator.attrgetter(node.target)(self.module) if node.op == "get_attr" else node.meta.get("val")
+
+    def _traced_tensors(self, node: Node) -> list[torch.Tensor]:
+        """Its results, and then its operands."""
+        values = tree_leaves([self._traced(each) for each in (node, *node.all_input_nodes)])
+        return [value for value in values if isinstance(value, torch.Tensor)]
 
     def _is_plain_view(self, node: Node, args: Any) -> bool:
         if not getattr(node.target, "is_view", False) or not isinstance(args[0], View) or args[0].tensor.opaque:
@@ -104,50 +115,48 @@ class _GraphLowering:
         return View(base.tensor, self.symbols.shape(result), self.symbols.strides(result), offset)
 
     def _define(self, node: Node, args: Any, kwargs: Any) -> Any:
-        lowering = self._mutation if node.target is aten.copy_.default else lowering_of(node.target)
+        lowering = lowering_of(node.target)
         if lowering is None:
             raise Unsupported("it has no lowering")
+        if node.target in WRITES and args[0].tensor in self.aliased:
+            raise Unsupported("the memory that it writes has another name in the graph")
         results = tree_leaves(node.meta["val"])
-        operands = [self._traced(operand) for operand in node.all_input_nodes]
-        for value in results + [operand for operand in operands if isinstance(operand, torch.Tensor)]:
+        for value in results + self._traced_tensors(node):
             if reason := _why_opaque(value):
                 raise Unsupported(reason)
-            if value.device != self.graph.device and (value.dim() or value.device.type != "cpu"):
+            if value.device != self.graph.device and not _is_host_scalar(value):
                 raise Unsupported(f"it uses a tensor on {value.device}")
         if results[0].device != self.graph.device:
             raise Unsupported(f"its result is on {results[0].device}")
         if any(isinstance(leaf, complex) for leaf in tree_leaves((args, kwargs))):
             raise Unsupported("kernels do not compute with complex numbers")
-        if not all(self.symbols.knows(size) for r in results for size in r.shape if isinstance(size, SYMBOLIC)):
+        if not all(self.symbols.knows(size) for r in results for size in r.shape if is_number(size)):
             raise Unsupported("the size of its result depends on data")
 
-        layouts = [Layout(r.dtype, self.symbols.shape(r), self.symbols.strides(r)) for r in results]
-        op = Op(node, _origin(node), self.graph.device, layouts, self._random_stream)
+        layouts = [self._layout(node, result) for result in results]
+        own_draws = zip(itertools.repeat(kwargs.get("seed")), itertools.count())  # see frontend/checkpointed.py
+        streams = own_draws.__next__ if "seed" in kwargs else self._random_stream
+        op = Op(node, _origin(node), self.graph.device, layouts, streams)
         lowered = lowering(op, *args, **kwargs)
+        for view, result in zip(tree_leaves(lowered), results):
+            if view.tensor in op.tensors:
+                view.tensor.start = self.symbols.size(result.storage_offset())
         self.graph.steps += op.tensors
         return lowered
 
-    def _mutation(self, op: Op, target: View, source: Any, non_blocking: bool = False) -> View:
-        """copy_ into an input: a staged value and a write, which fuse when nothing reads the old value later."""
-        users = [user for holder in self.holders.get(target.tensor, ()) for user in holder.users]
-        later = [user for user in users if self.position[user] > self.position[op.node]] + list(op.node.users)
-        if any(user.op != "output" for user in later) or target.tensor in self.aliased:
-            raise Unsupported("the graph goes on to use the memory that it writes")
-        if target.tensor.body is not None or not strides_nest(target.shape, target.strides):
-            raise Unsupported("the elements that it writes may overlap in memory")
-        if product(target.shape) != 0:
-            staged = op.result(lambda at: op.read(source, at))
-            write = replace(staged.tensor, name=f"{op.node.name}__write", destination=target)
-            write.body = staged.at(coordinates_of(target.shape))
-            op.tensors.append(write)
-        return target
+    def _layout(self, node: Node, result: torch.Tensor) -> Layout:
+        shape, strides = self.symbols.shape(result), self.symbols.strides(result)
+        # The new value of a slice is traced with the slice's strides. Kernels alone can read it in any.
+        if not strides_nest(shape, strides) and all(lowering_of(user.target) for user in node.users):
+            strides = dense_strides(shape, strides)
+        return Layout(result.dtype, shape, strides)
 
     def _random_stream(self) -> tuple[View, int]:
         if self.seed is None:
             seed = Tensor("seed", torch.int64, self.graph.device, (1,), (1,))
-            args, options = (-(2**63), 2**63 - 1, [1]), {"device": self.graph.device, "dtype": torch.int64}
+            options = {"device": self.graph.device, "dtype": torch.int64}
             reason = "it draws the seed of the fused random ops from PyTorch's generator"
-            draw = Call(aten.randint.low, args, options, CallKind.LIBRARY, reason, Origin("seed"), [("", seed)])
+            draw = Call(SEED_DRAW[0], SEED_DRAW[1:], options, CallKind.LIBRARY, reason, Origin("seed"), [("", seed)])
             self.graph.steps.insert(0, draw)
             self.seed = seed.view
         self.draws += 1
@@ -155,13 +164,48 @@ class _GraphLowering:
 
     def _call(self, node: Node, args: Any, kwargs: Any, refusal: str) -> Any:
         kind, reason = classify(node, refusal)
-        call = Call(node.target, args, dict(kwargs), kind, reason, _origin(node))  # type: ignore[arg-type]
-        schema = getattr(node.target, "_schema", None)
-        call.mutates = schema is not None and schema.is_mutable
-        if schema is not None and any(result.alias_info for result in schema.returns):
-            self.aliased.update(call.reads)
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        on_host = self.graph.device.type != "cpu" and all(map(_is_host_scalar, self._traced_tensors(node)))
+        if on_host and kind is not CallKind.LIBRARY and not random:
+            kind, reason = CallKind.HOST, ON_HOST_SCALARS
+        target: Any = node.target
+        schema = getattr(target, "_schema", None)
+        if (in_place := IN_PLACE.get(target)) and (spare := self._spare_operand(node, args)):
+            target, args = in_place, (spare, *args[1:])
+        call = Call(target, args, dict(kwargs), kind, reason, _origin(node))
         self.graph.steps.append(call)
-        return self._result(call, node.meta.get("val"), "")
+        if node.target in WRITES and args[0].tensor.body is None and not args[0].tensor.opaque:
+            call.overwrites, call.mutates = args[0].tensor, args[0].tensor in self.aliased
+            return args[0]
+        call.mutates = schema is not None and schema.is_mutable
+        result = self._result(call, node.meta.get("val"), "")
+        if schema is not None and any(result.alias_info for result in schema.returns):
+            self.aliased.update(call.reads, (tensor for _, tensor in call.results))
+        elif schema is not None and target.namespace == "aten" and (in_place or kind is CallKind.LIBRARY):
+            self.fresh.update(tensor for _, tensor in call.results)
+        return result
+
+    def _spare_operand(self, node: Node, args: Any) -> View | None:
+        """Memory that holds a scatter's first operand and that nothing else reads, so that ATen need not clone it."""
+        operand, result = args[0], node.meta["val"]
+        if (
+            operand.tensor.opaque
+            or operand.tensor.device != self.graph.device
+            or self.symbols.size(result.numel()) == 0
+        ):
+            return None
+        shape, strides = self.symbols.shape(result), self.symbols.strides(result)
+        if operand.tensor.body is not None:  # a formula can be written out once more, for this call alone
+            body = operand.at(coordinates_of(shape))
+            name, unset = f"{node.name}__operand", operand.tensor.undefined
+            copy = Tensor(name, body.dtype, result.device, shape, strides, body, _origin(node), undefined=unset)
+            self.graph.steps.append(copy)
+            return copy.view
+        holders = self.holders.get(operand.tensor, [])
+        users = {user for holder in holders for user in holder.users}.difference(holders)
+        others = [leaf.tensor for leaf in tree_leaves(args[1:]) if isinstance(leaf, View)]
+        dead = operand.tensor in self.fresh and users == {node} and operand.tensor not in others
+        return operand if dead and operand == View(operand.tensor, shape, strides, 0) else None
 
     def _result(self, call: Call, value: Any, path: str) -> Any:
         if isinstance(value, list | tuple):
@@ -170,11 +214,33 @@ class _GraphLowering:
         self.symbols.bind(value, name, call.bindings)
         tensor = self._buffer(name, value, call.origin)
         call.results.append((path, tensor))
-        return self.symbols.number(value) if isinstance(value, SYMBOLIC) and self.symbols.knows(value) else tensor.view
+        return self.symbols.number(value) if is_number(value) and self.symbols.knows(value) else tensor.view
+
+
+def _is_host_scalar(tensor: torch.Tensor) -> bool:
+    return tensor.device.type == "cpu" and not tensor.dim()
+
+
+def _host_scalars_first(steps: list[Tensor | Call]) -> list[Tensor | Call]:
+    """Arithmetic on numbers on the CPU, such as an optimizer's on its step counts, then stands between no kernels."""
+    early: list[Tensor | Call] = []
+    late: list[Tensor | Call] = []
+    unready: set[Tensor] = set()
+    for number, step in enumerate(steps):
+        if isinstance(step, Call):
+            changes_memory = step.mutates or step.overwrites
+            if step.reason is ON_HOST_SCALARS and step.reads and unready.isdisjoint(step.reads) and not changes_memory:
+                early.append(step)
+                continue
+            if changes_memory or step.bindings:
+                return early + late + steps[number:]
+        unready.update([tensor for _, tensor in step.results] if isinstance(step, Call) else [step])
+        late.append(step)
+    return early + late
 
 
 def _is_symbol(value: Any) -> bool:
-    return isinstance(value, SYMBOLIC) and value.node.expr.is_Symbol
+    return is_number(value) and value.node.expr.is_Symbol
 
 
 def _why_opaque(value: Any) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import is_nested_int
 from torch.utils._sympy.functions import FloorDiv, Max, Mod
 from torch.utils._sympy.printers import PythonPrinter
 
@@ -12,7 +13,12 @@ from torchfuser.errors import CompilerBug
 from torchfuser.ir.sizes import Size, exact_quotient, product, tidy
 from torchfuser.ir.tensor import HostValue, Shape
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+def is_number(value: Any) -> bool:
+    """Whether a traced value is a symbolic number. The ragged size of a nested tensor is only a name."""
+    if isinstance(value, torch.SymInt):
+        return not is_nested_int(value)
+    return isinstance(value, torch.SymFloat | torch.SymBool)
 
 
 class Symbols:
@@ -33,7 +39,7 @@ class Symbols:
                 self.bind(size, f"{source}.size({dim})", scope)
                 self.bind(stride, f"{source}.stride({dim})", scope)
             self.bind(value.storage_offset(), f"{source}.storage_offset()", scope)
-        elif isinstance(value, SYMBOLIC):
+        elif is_number(value):
             expr = value.node.expr
             unknown = expr.free_symbols - self.scope_of.keys()
             if len(unknown) == 1 and (solved := _solved_for(symbol := unknown.pop(), expr, source)):

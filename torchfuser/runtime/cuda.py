@@ -14,6 +14,7 @@ from cuda.bindings import driver
 from torchfuser.codegen.kernel import Kernel
 from torchfuser.errors import LaunchError
 from torchfuser.runtime.compiler import start_compiling
+from torchfuser.runtime.memory import span
 
 DEFAULT_SHARED_BYTES = 48 << 10
 _address = torch.Tensor.data_ptr
@@ -103,5 +104,4 @@ class Launcher:
 
 def _realigned(tensor: torch.Tensor) -> torch.Tensor:
     """A read to the next 16-byte boundary stays inside the allocation only if the tensor starts on one."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.as_strided((span,), (1,)).clone()
+    return tensor.as_strided((span(tensor.shape, tensor.stride()),), (1,)).clone()

@@ -1,6 +1,6 @@
 """The tensor operations that host programs use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,17 +16,26 @@ def allocator(device: torch.device) -> Callable[..., torch.Tensor]:
     return guards._empty_strided_cuda if device.type == "cuda" else guards._empty_strided_cpu
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The elements of storage from a tensor's first to its last."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
 def as_traced(
-    tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, strict: bool = False
+    tensor: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, op: str | None = None
 ) -> Any:
-    """A result of ATen, laid out as kernels were compiled to expect. Real and fake strides do not always agree."""
+    """A result of ATen, laid out as kernels were compiled to expect. Real and fake strides do not always agree.
+
+    Where a kernel would read it, the op is named, and another shape or dtype is an error.
+    """
     if tensor is None or (tensor.stride() == strides and tensor.dtype is dtype and tensor.shape == shape):
         return tensor
     if tensor.shape != shape or tensor.dtype != dtype:
-        if not strict:
+        if op is None:
             return tensor
         raise WrongFakeResult(
-            f"an op was traced as returning {dtype}{list(shape)}, but returned {tensor.dtype}{list(tensor.shape)}"
+            f"{op} returned {tensor.dtype}{list(tensor.shape)}, "
+            f"but its fake implementation promised {dtype}{list(shape)}"
         )
     if not tensor.numel() or all(size == 1 or a == b for size, a, b in zip(shape, tensor.stride(), strides)):
         return tensor

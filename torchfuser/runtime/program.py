@@ -29,6 +29,7 @@ def link(program: HostProgram, device: torch.device, capability: int) -> Runnabl
     names = {
         "Empty": memory.allocator(device),
         "View": memory.view,
+        "Span": memory.span,
         "Traced": memory.as_traced,
         "CurrentStream": partial(torch._C._cuda_getCurrentRawStream, device.index) if on_gpu else lambda: None,
         "Constants": program.constants,

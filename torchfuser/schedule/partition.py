@@ -1,6 +1,8 @@
 """Splits a graph into fusion groups: the tensors that are computed between two calls.
 
 Calls keep their traced order. Slot s is the gap after s calls, and every computed tensor gets one.
+Within a group, an input is read only before it is written. Where the graph reads it afterwards, with
+no call in between, a barrier takes the place of one.
 """
 
 from collections import defaultdict
@@ -31,8 +33,8 @@ def _nbytes(tensor: Tensor) -> int:
 
 class _Partition:
     def __init__(self, graph: Graph) -> None:
-        self.calls = [step for step in graph.steps if isinstance(step, Call)]
-        self.required = {*graph.returned, *(tensor for call in self.calls for tensor in call.reads)}
+        calls = [step for step in graph.steps if isinstance(step, Call)]
+        self.required = {*graph.returned, *(tensor for call in calls for tensor in call.reads)}
         self.required |= {step for step in graph.steps if isinstance(step, Tensor) and step.destination}
         live = set(self.required)
         for step in reversed(graph.steps):
@@ -40,8 +42,10 @@ class _Partition:
                 live.update(step.reads)
         self.tensors = [step for step in graph.steps if isinstance(step, Tensor) and step in live]
         self.mutated = {tensor.storage for tensor in self.tensors if tensor.destination}
-        self.mutated |= {tensor for call in self.calls if call.mutates for tensor in call.reads}
+        self.mutated |= {tensor for call in calls if call.mutates for tensor in call.reads}
+        self.mutated |= {call.overwrites for call in calls if call.overwrites}
 
+        self.calls: list[Call | None] = []  # None is a barrier
         self.slot: dict[Tensor, int] = {}
         self.earliest: dict[Tensor, int] = {}  # limits that calls set
         self.latest: dict[Tensor, int] = {}
@@ -51,32 +55,51 @@ class _Partition:
         self._join_siblings(self._assign_slots())
 
     def _find_limits(self, graph: Graph, live: set[Tensor]) -> None:
-        ready: dict[Tensor, int] = {}  # the slot from which a call's result exists
+        ready: dict[Tensor, int] = {}  # the slot from which a call's result, or a written value, can be read
         readers: dict[Tensor, list[Tensor]] = defaultdict(list)
         last_call_on: dict[Tensor, int] = {}
-        calls = fence = fenced = 0
+        unread: dict[Tensor, tuple[Tensor, int]] = {}  # each input's last write, and the calls traced before it
+        calls, fence, fenced = self.calls, 0, 0
+
+        def finish_writes(memory: list[Tensor]) -> None:
+            """Before the latest call."""
+            for tensor in memory:
+                self.latest.setdefault(unread.pop(tensor)[0], len(calls) - 1)
+                ready[tensor] = len(calls)
+
         for step in graph.steps:
             if isinstance(step, Call):
                 for tensor in step.reads:
-                    self.latest.setdefault(tensor, calls)
-                    last_call_on[tensor] = calls + 1
+                    self.latest.setdefault(tensor, len(calls))
+                    last_call_on[tensor] = len(calls) + 1
                 if step.mutates:  # nothing crosses a write that we cannot see into
                     for tensor in list(self.before)[fenced:]:
-                        self.latest.setdefault(tensor, calls)
+                        self.latest.setdefault(tensor, len(calls))
                     fenced = len(self.before)
-                calls += 1
-                fence = calls if step.mutates or step.bindings else fence
-                ready.update((tensor, calls) for _, tensor in step.results)
+                if step.overwrites:
+                    for tensor in readers.pop(step.overwrites, ()):
+                        self.latest.setdefault(tensor, len(calls))
+                    ready[step.overwrites] = len(calls) + 1
+                calls.append(step)
+                finish_writes([tensor for tensor in step.reads if tensor in unread])
+                fence = len(calls) if step.mutates or step.bindings else fence
+                ready.update((tensor, len(calls)) for _, tensor in step.results)
             elif step in live:
-                self.earliest[step] = max([fence, *(ready.get(tensor, 0) for tensor in step.reads)])
+                touched = dict.fromkeys([*step.reads, step.storage])
+                written = [tensor for tensor in touched if tensor in unread]
+                if any(unread[tensor][1] == len(calls) for tensor in written):
+                    calls.append(None)
+                finish_writes(written)
+                self.earliest[step] = max([fence, *(ready.get(tensor, 0) for tensor in touched)])
                 self.before[step] = [tensor for tensor in step.reads if tensor.body is not None]
+                for tensor in self.mutated.intersection(step.reads):
+                    readers[tensor].append(step)
                 if step.destination:
                     self.earliest[step] = max(self.earliest[step], last_call_on.get(step.storage, 0))
-                    self.before[step] += readers[step.storage]
+                    self.before[step] += [reader for reader in readers.pop(step.storage, ()) if reader is not step]
+                    unread[step.storage] = step, len(calls)
                 for tensor in self.before[step]:
                     self.after[tensor].append(step)
-                for tensor in self.mutated.intersection(step.reads) | ({step.storage} - {step}):
-                    readers[tensor].append(step)
 
     def _assign_slots(self) -> set[Tensor]:
         """What a call waits for is computed just before it, and so fuses with all that it can.
@@ -170,5 +193,5 @@ class _Partition:
         steps: list[Group | Call] = []
         for slot, group in enumerate(groups):
             group.tensors.reverse()
-            steps += [group] * bool(group.roots) + self.calls[slot : slot + 1]
+            steps += [group] * bool(group.roots) + [call for call in self.calls[slot : slot + 1] if call]
         return steps
