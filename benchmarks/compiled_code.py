@@ -15,6 +15,7 @@ from torchfuser.runtime.compiler import compile_kernel
 from torchfuser.schedule.cost import elements_touched
 
 ACCESS = re.compile(r"\b(?:ld|st)\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\b")
+PREFETCH = re.compile(r"cp\.async\.c[ag]\.shared\.global.*\], (\w+),")
 LOCATION = re.compile(r"\.loc\s+\d+ (\d+) ")
 
 
@@ -45,6 +46,8 @@ def inspect(kernel, capability=90, disassemble=False):
             in_asm = "begin" in text
         elif not in_asm and (found := LOCATION.search(text)):
             line = int(found[1])
+        elif found := PREFETCH.search(text):
+            widths[line] = max(widths.get(line, 0), int(found[1], 0))
         elif found := ACCESS.search(text):
             widths[line] = max(widths.get(line, 0), int(found[1] or 1) * int(found[2]) // 8)
     sass = cuobjdump(compiled.asm["cubin"], "-sass") if disassemble else ""

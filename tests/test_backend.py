@@ -66,7 +66,7 @@ def test_bad_settings_are_errors(settings, message):
 
 def test_a_compiler_bug_is_an_error_and_not_eager(monkeypatch):
     monkeypatch.delitem(registry.SCHEDULERS, "pointwise")
-    with pytest.raises(RuntimeError, match="CompilerBug.*cannot be scheduled"):
+    with pytest.raises(RuntimeError, match=r"CompilerBug.*cannot be scheduled"):
         torch.compile(lambda x: x * 2, backend="torchfuser")(randn(5))
 
 
@@ -88,7 +88,7 @@ def test_dump(tmp_path, monkeypatch):
 def test_a_dump_folder_that_cannot_be_written_is_a_clear_error(tmp_path, monkeypatch):
     (tmp_path / "file").write_text("kept")
     monkeypatch.setenv("TORCHFUSER_DUMP", str(tmp_path / "file" / "folder"))
-    with pytest.raises(RuntimeError, match="TORCHFUSER_DUMP names .*folder.*cannot be written"):
+    with pytest.raises(RuntimeError, match=r"TORCHFUSER_DUMP names .*folder.*cannot be written"):
         torch.compile(lambda x: x * 2, backend="torchfuser")(randn(5))
     assert (tmp_path / "file").read_text() == "kept"
 

@@ -224,6 +224,15 @@ def test_online_rewrites_read_a_long_row_once(fn, shape):
     assert sum(launch.bytes_moved for launch in record.launches) < 1.1 * x.nbytes
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_reductions_that_group_one_tensor_differently(dynamic):
+    def fn(x):
+        flat = x.flatten()
+        return flat - flat.amax(), x.softmax(1), x.view(-1, 3).sum(1)
+
+    check_accuracy(fn, randn(4, 12), dynamic=dynamic)
+
+
 def test_three_dependent_passes():
     def fn(x):
         centred = x - x.mean(1, keepdim=True)

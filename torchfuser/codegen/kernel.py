@@ -20,6 +20,10 @@ from torchfuser.ir.verify import verify
 # Ops that say little about what a kernel is for, and so name it last.
 _PLAIN_OPS = frozenset("to_copy clone copy add sub mul div full where convert_element_type scalar_tensor".split())
 
+# LLVM merges branches that run the same code, by selecting among all their arguments in every thread.
+# Past this many, an opaque copy of the program's number keeps each branch apart.
+MOST_MERGEABLE_SECTIONS = 6
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -97,6 +101,10 @@ def _side_by_side(
         signature = ", ".join(["program", *own.tensors.values(), *own.numbers.values()])
         text = f"({signature}):\n" + "".join(f"{line}\n" for line in writers[first].lines)
         program = f"program - {boundary(ends[first - 1])}" if first else "program"
+        if len(writers) > MOST_MERGEABLE_SECTIONS:
+            program = (
+                f'tl.inline_asm_elementwise("mov.b32 $0, $1; // {first}", "=r,r", [{program}], tl.int32, False, 1)'
+            )
         args = [program, *(tensors[tensor] for tensor in own.tensors), *map(argument, own.numbers)]
         return [f"{indent}{functions.setdefault(text, f'section{len(functions)}')}({', '.join(args)})"]
 

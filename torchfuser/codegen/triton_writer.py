@@ -115,7 +115,11 @@ class TritonWriter(Printer):
 
     def loop_header(self, binding: Binding) -> str:
         start, step = self._first_lane(binding) or Text("0"), binding.programs * binding.block
-        return f"for start in range({start.source}, {self.size(binding.lanes.extent).source}, {step}):"
+        bounds = f"{start.source}, {self.size(binding.lanes.extent).source}, {step}"
+        stages = self.tiling.stages
+        return (
+            f"for start in tl.range({bounds}, num_stages={stages}):" if stages > 1 else f"for start in range({bounds}):"
+        )
 
     def loop(self, loop: Loop) -> None:
         self.loops_left.remove(loop)

@@ -166,7 +166,7 @@ class Reduce(Expr):
         return super().find_axes(operands) - self.over
 
     def rebuild(self, new: Replace) -> Expr:
-        over = frozenset().union(*[new(axis).axes for axis in self.over])
+        over = frozenset().union(*[new(axis).axes for axis in self.over])  # callers keep these apart from kept axes
         return Reduce(self.op, over, new(self.value), tuple(map(new, self.anchors)), self.rule)
 
 

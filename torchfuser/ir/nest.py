@@ -170,6 +170,7 @@ class Tiling:
     warps: int
     stores: tuple[Store, ...]
     width: int = 1  # the elements of one vector access to its large tensors
+    stages: int = 1  # iterations of its loop whose loads are in flight together
 
     @cached_property
     def serial(self) -> Binding | None:

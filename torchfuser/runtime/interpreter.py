@@ -85,6 +85,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         (core.tensor, "__index__", lambda self: int(self.handle.data.item())),
         (tl, "device_assert", _check),
+        (tl, "inline_asm_elementwise", lambda _copy, _constraints, operands, *_: operands[0]),
         (_builder, "cast_impl", _cast),
         (_builder, "create_fp_to_fp", _cast),
         (_builder, "create_splat", _splat),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from torchfuser.ir.sizes import Size, divides
+from torchfuser.ir.sizes import Size, divides, power_of_two_above
 from torchfuser.ir.target import H100, Example, Target
 
 RULES_FILE = Path(__file__).with_name("tile_rules.json")
@@ -20,11 +20,13 @@ class TileRules:
     transpose_elements: int  # of a tile whose operands disagree on the fast axis
     row_elements: int  # of a tile of short rows
     loop_elements: int  # of one step of a serial loop
+    long_loop_elements: int  # of one step, when programs are few or should leave their rows in the L2
     column_bytes: int  # contiguous bytes across a reduction of outer axes
     held_elements: int  # live values of a row that stays in registers
     thread_elements: int  # per thread, until a program has eight warps
     programs_per_sm: int  # that a split reduction aims for
     striding_warps_per_sm: int  # when programs stride over rows and keep column partials
+    loop_stages: int  # of a loop that does more than accumulate
 
 
 DEFAULT_RULES = TileRules(**json.loads(RULES_FILE.read_text()))
@@ -50,3 +52,11 @@ class Context:
 
     def aligned(self, size: Size, width: int) -> bool:
         return divides(width, size) or (self.example.assumable(size) and self.example.estimate(size) % width == 0)
+
+
+def fitting_block(length: int, most: int) -> int:
+    """The largest block that leaves at most an eighth of the lanes idle."""
+    block = min(power_of_two_above(length), most)
+    while block > 1 and 8 * (-length % block) > length:
+        block //= 2
+    return block

@@ -82,6 +82,17 @@ def fuse(seeds: Sequence[Seed], stored: Collection[Tensor]) -> Fusion:
         if seed.tensor not in placements:
             raise Refusal(f"{_describe(seed)} and {_describe(anchor)} do not iterate over the same elements")
 
+    # A reduction must be over whole factors, so the domain is split for the placements before anything is inlined.
+    indices = {seed: dict(placements[seed.tensor].substitution) for seed in seeds if seed.tensor in placements}
+    coverings = [index for seed in essential for index in _positions(seed, indices[seed])]
+    coverings += [Rewriter(indices[seed])(seed.body.position) for seed in seeds if isinstance(seed.body, Scan)]
+    factors, split = _factored(anchor.axes, [atom for index in coverings for atom, _ in index.terms], required=True)
+    if split:
+        refine = Rewriter(split)
+        for seed, own in indices.items():
+            substitution = tuple((axis, refine(own.get(axis, axis.index))) for axis in seed.axes)
+            placements[seed.tensor] = Placement(substitution, refine(placements[seed.tensor].offset))
+
     inline = Inliner({seed.tensor: seed.body for seed in seeds}, placements)
     stores = []
     for seed in seeds:
@@ -90,9 +101,12 @@ def fuse(seeds: Sequence[Seed], stored: Collection[Tensor]) -> Fusion:
             target = seed.tensor.destination or seed.tensor.view
             offset = Rewriter(dict(substitution))(target.own_offset)
             stores.append(Store(target.tensor, offset, inline(seed.body, substitution)))
+    fusion = Fusion(tuple(factors), tuple(stores))
 
-    coverings = [index for seed in essential for index in _positions(seed, dict(placements[seed.tensor].substitution))]
-    return _factored(Fusion(tuple(anchor.axes), tuple(stores)), coverings)
+    factors, split = _factored(factors, [node for node in fusion.nodes if isinstance(node, Digit)], required=False)
+    fusion = fusion.substitute(factors, split) if split else fusion
+    used = {axis for store in fusion.stores for axis in store.axes}.union(*fusion.reduced)
+    return fusion if used.issuperset(factors) else Fusion(tuple(f for f in factors if f in used), fusion.stores)
 
 
 def _describe(seed: Seed) -> str:
@@ -255,28 +269,22 @@ def _prefixes_and_suffixes(length: int) -> list[tuple[int, int]]:
     return [bounds for cut in range(1, length) for bounds in ((0, cut), (cut, length))]
 
 
-def _factored(fusion: Fusion, coverings: list[Index]) -> Fusion:
-    """Split axes wherever an index takes digits of them. Those of the coverings must all succeed."""
-    cuts: dict[Axis, list[Size]] = {whole: [1, whole.extent] for whole in fusion.factors}
-    needed = [atom for index in [*coverings, *(scan.position for scan in fusion.scans)] for atom, _ in index.terms]
-    for atom in [*needed, *(node for node in fusion.nodes if isinstance(node, Digit))]:
-        if span := _span(atom):
-            for cut in (span.divisor, tidy(span.divisor * span.extent)):
-                if all(divides(cut, other) or divides(other, cut) for other in cuts[span.axis]):
-                    cuts[span.axis] += [cut] * (cut not in cuts[span.axis])
-                elif atom in needed:
-                    raise Refusal(f"its tensors divide an axis of {span.axis.extent} in ways that share no factors")
+def _factored(axes: Sequence[Axis], digits: Iterable[Atom], required: bool) -> tuple[list[Axis], dict[Axis, Index]]:
+    """Split axes wherever digits of them are taken. Returns the factors, and each split axis in terms of them."""
+    cuts: dict[Axis, list[Size]] = {whole: [1, whole.extent] for whole in axes}
+    for span in filter(None, map(_span, digits)):
+        for cut in (span.divisor, tidy(span.divisor * span.extent)):
+            if all(divides(cut, other) or divides(other, cut) for other in cuts[span.axis]):
+                cuts[span.axis] += [cut] * (cut not in cuts[span.axis])
+            elif required:
+                raise Refusal(f"its tensors divide an axis of {span.axis.extent} in ways that share no factors")
 
-    indices: dict[Axis, Index] = {}
+    split: dict[Axis, Index] = {}
     factors: list[Axis] = []
     for whole, points in cuts.items():
         points.sort(key=magnitude, reverse=True)
-        if len(points) == 2:
-            factors.append(whole)
-            continue
         parts = [Axis(f"{whole.name}_{n}", exact_quotient(a, b)) for n, (a, b) in enumerate(pairwise(points))]
-        indices[whole] = linear(zip(parts, points[1:]))
-        factors += parts
-    fusion = fusion.substitute(factors, indices) if indices else fusion
-    used = {axis for store in fusion.stores for axis in store.axes}.union(*fusion.reduced)
-    return Fusion(tuple(factor for factor in fusion.factors if factor in used), fusion.stores)
+        if len(parts) > 1:
+            split[whole] = linear(zip(parts, points[1:]))
+        factors += parts if len(parts) > 1 else [whole]
+    return factors, split

@@ -6,7 +6,7 @@ from torchfuser.ir.index import Axis
 from torchfuser.ir.nest import Binding, Store, Tiling
 from torchfuser.ir.sizes import ceil_div, power_of_two_above, product
 from torchfuser.schedule.accesses import Accesses
-from torchfuser.schedule.context import Context
+from torchfuser.schedule.context import Context, fitting_block
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.inlining import Refusal
 
@@ -49,23 +49,32 @@ def _shapes(accesses: Accesses) -> list[Shape]:
             return [Shape("transposed tiles", accesses, {"batch": others, "row": across, "col": inner}), flat]
 
     # In a 2-D tile, an operand that is broadcast along one axis is loaded and computed once for it.
-    tiles = Shape("2-D tiles", accesses, {"row": order[: -len(inner)], "col": inner})
-    stacked = Shape("2-D tiles", accesses, {"batch": order[: -len(inner + runs[-2])], "row": runs[-2], "col": inner})
-    length = product(factor.extent for factor in inner)
-    if context.aligned(length, accesses.width):
-        worthwhile = _fitting_block(context.estimate(length), 64) * accesses.itemsize >= 64
-    else:
-        contiguous = len(accesses.runs(accesses.large)) == 1
-        worthwhile = context.estimate(length) >= (context.rules.row_elements // 2 if contiguous else 32)
-    return [tiles, flat, stacked] if worthwhile else [flat, tiles, stacked]
+    # Rows that are short or unaligned are joined with the next, as long as the large tensors allow.
+    contiguous = accesses.runs(accesses.large)
+    longer = [order[order.index(run[0]) :] for run in reversed(runs[1:]) if run[0] in contiguous[-1]]
+    col = next((factors for factors in longer if _tiles_well(accesses, factors)), None)
+    length = context.estimate(product(factor.extent for factor in inner))
+    if col is None and length >= (context.rules.row_elements // 2 if len(contiguous) == 1 else 32):
+        col = inner  # under an aligned window
+    shapes = [flat, *_tiles(accesses, runs, inner)]
+    return _tiles(accesses, runs, col) + shapes if col else shapes
 
 
-def _fitting_block(length: int, most: int) -> int:
-    """The largest block that leaves at most an eighth of the lanes idle."""
-    block = min(power_of_two_above(length), most)
-    while block > 1 and 8 * (-length % block) > length:
-        block //= 2
-    return block
+def _tiles_well(accesses: Accesses, factors: list[Axis]) -> bool:
+    context, length = accesses.context, product(factor.extent for factor in factors)
+    return (
+        context.aligned(length, accesses.width)
+        and fitting_block(context.estimate(length), 64) * accesses.itemsize >= 64
+    )
+
+
+def _tiles(accesses: Accesses, runs: list[list[Axis]], col: list[Axis]) -> list[Shape]:
+    """With all other factors along the rows, or with only the next run there, which hoists more if it is long."""
+    others, row = accesses.order[: -len(col)], next(run for run in reversed(runs) if run[0] not in col)
+    merged = Shape("2-D tiles", accesses, {"row": others, "col": col})
+    stacked = Shape("2-D tiles", accesses, {"batch": others[: -len(row)], "row": row, "col": col})
+    long = accesses.context.estimate(product(factor.extent for factor in row)) >= 256
+    return [stacked, merged] if long else [merged, stacked]
 
 
 def schedule(shape: Shape) -> list[Tiling]:
@@ -85,7 +94,7 @@ def schedule(shape: Shape) -> list[Tiling]:
     else:
         side = 1 << area.bit_length() // 2 if transposed else context.rules.pointwise_row_bytes // accesses.itemsize
         side = min(max(side, area // power_of_two_above(lengths[-2]), accesses.width), area)
-        blocks[-1] = max(_fitting_block(lengths[-1], side), min(power_of_two_above(lengths[-1]), 32, side))
+        blocks[-1] = max(fitting_block(lengths[-1], side), min(power_of_two_above(lengths[-1]), 32, side))
         blocks[-2] = min(area // blocks[-1], power_of_two_above(lengths[-2]))
 
     bindings = tuple(

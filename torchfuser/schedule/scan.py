@@ -13,6 +13,7 @@ from torchfuser.schedule.accesses import Accesses
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.inlining import Refusal
+from torchfuser.schedule.row_tiles import TileChoice, merge, tiling
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,6 @@ def can_schedule(fusion: Fusion, context: Context) -> Refusal | Scanned:
 
 def schedule(found: Scanned) -> list[Tiling]:
     accesses, over = found.accesses, frozenset(found.along)
-    merged = rows.merge(accesses, over, [factor for factor in accesses.order if factor not in over] + found.along)
-    tile = rows.choose_tile(merged, inner=accesses.order[-1] in over, held=0, may_split=False)
-    return [rows.tiling("scan", "in registers" if tile.whole else "looped", merged, tile)]
+    merged = merge(accesses, over, [factor for factor in accesses.order if factor not in over] + found.along)
+    tile = TileChoice(merged, accesses.order[-1] in over, may_split=False).tile
+    return [tiling("scan", "in registers" if tile.whole else "looped", merged, tile)]

@@ -1,0 +1,152 @@
+"""Tile sizes for reductions along the axis `col`, with everything kept merged into the axis `row`.
+
+Either may be the faster one in memory, which covers inner, outer, middle and whole reductions.
+"""
+
+from dataclasses import dataclass
+
+from torchfuser.ir.expr import Load, Reduce
+from torchfuser.ir.index import Axis
+from torchfuser.ir.nest import Binding, Tiling, Window
+from torchfuser.ir.scan import Scan
+from torchfuser.ir.sizes import ceil_div, power_of_two_above, power_of_two_below, product
+from torchfuser.schedule.accesses import Accesses
+from torchfuser.schedule.context import Context, fitting_block
+
+MOST_PARTS = 2048
+LEAST_STEPS = 6
+SECTOR = 32  # bytes: the least that is read from memory at a time
+PREFETCH_BYTES = 64 << 10  # of shared memory, which every supported GPU can give a program
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    cols: int
+    warps: int
+    whole: bool  # one block covers the reduced axis
+    inner: bool  # the reduced axis is the fast one in memory
+    window: Window | None = None
+    parts: int = 1
+
+
+def merge(accesses: Accesses, over: frozenset[Axis], order: list[Axis] | None = None) -> Accesses:
+    order = order or accesses.order
+    return accesses.merged({"row": [f for f in order if f not in over], "col": [f for f in order if f in over]})
+
+
+def whole_block(context: Context, axis: Axis) -> int | None:
+    """The block that covers an axis, or None if a plan may not bound its length."""
+    if not context.example.assumable(axis.extent):
+        return None
+    block = power_of_two_above(context.estimate(axis.extent))
+    return block if type(axis.extent) is int else max(block, 32)  # so that short dynamic rows share one plan
+
+
+def warps_for(context: Context, elements: int, light: bool) -> int:
+    """Threads take twice the elements each if they keep none, or once there are eight warps to reduce across."""
+    warps = elements // (32 * context.rules.thread_elements)
+    return min(max(warps // 2 if light or warps > 8 else warps, 4), 32)
+
+
+class TileChoice:
+    """`held` is how many elements may stay in registers, or 0 if the rows are walked only once."""
+
+    def __init__(self, merged: Accesses, inner: bool, held: int = 0, may_split: bool = True) -> None:
+        self.merged, self.context, self.held, self.may_split = merged, merged.context, held, may_split
+        *row, self.col = merged.fusion.factors
+        self.count = self.context.estimate(product(axis.extent for axis in row))
+        self.length = self.context.estimate(self.col.extent)
+        self.covering = whole_block(self.context, self.col)
+        # Each operand and each accumulator of a loop takes registers for the whole tile.
+        pressure = len(merged.large) + sum(isinstance(node, Reduce | Scan) for node in merged.fusion.nodes)
+        self.thrift = 1 if pressure <= (4 if inner else 3) else 2 if pressure <= 8 else 4
+        self.step = self.context.rules.loop_elements // self.thrift
+        self.tile = self._inner() if inner else self._outer()
+
+    def _holds(self, rows: int) -> int | None:
+        return self.covering if self.covering and self.covering * rows <= max(self.held, self.step) else None
+
+    def _inner(self) -> Tile:
+        context, rules, window = self.context, self.context.rules, self.merged.window(self.col)
+        if cols := self._holds(1):
+            area = min(rules.row_elements, self.step) if self.held else self.step
+            rows = self._enough_programs(max(area // cols, 1), least=max(rules.row_elements // 8 // cols, 1))
+            window = window if window and whole_block(context, window.lane) == cols else None
+            return Tile(rows, cols, warps_for(context, rows * cols, light=not self.held), True, True, window)
+
+        cols = max(min(self.step, power_of_two_above(self.length)), 32)
+        rows = self._enough_programs(max(self.step // cols, 1), least=1)
+        parts = self._parts(rows, cols)
+        # Few programs need large steps to keep memory busy. And the fewer rows are in progress at once,
+        # the more of each is still in the L2 for its second pass.
+        if parts == 1 and rows == 1 and (self.held or self.count < 4 * context.target.sms):
+            cols = max(cols, fitting_block(self.length, rules.long_loop_elements // self.thrift))
+        return Tile(rows, cols, warps_for(context, rows * cols * self.thrift, light=True), False, True, window, parts)
+
+    def _outer(self) -> Tile:
+        context, itemsize = self.context, self.merged.itemsize
+        least = min(SECTOR // itemsize // (1 if self.may_split else 2), power_of_two_above(self.count))
+        rows = min(context.rules.column_bytes // itemsize, power_of_two_above(self.count), max(self.step // 2, 1))
+        if cols := self._holds(least if self.held else rows):
+            most = power_of_two_below(max(self.held, self.step) // cols)
+            rows = self._enough_programs(max(min(rows, most), self.step // cols), least)
+            # Within one warp, a short axis is reduced without shared memory.
+            one_warp = (
+                self.held and rows * cols <= self.step and cols <= 32 and self.count >= 64 * rows * context.target.sms
+            )
+            if one_warp:
+                return Tile(max(rows // 2, least), cols, 1, True, False)
+            return Tile(rows, cols, warps_for(context, rows * cols, light=not self.held), True, False)
+
+        parts = self._parts(rows, self.step // rows)
+        rows = rows if parts > 1 else self._enough_programs(rows, least)
+        cols = min(max(self.step // rows, 2), max(power_of_two_above(self.length), 2))
+        return Tile(rows, cols, 4, False, False, None, parts)
+
+    def _enough_programs(self, rows: int, least: int) -> int:
+        rows = min(rows, power_of_two_above(self.count))
+        while rows > least and self.count < rows * self.context.target.sms:
+            rows //= 2
+        return rows
+
+    def _parts(self, rows: int, cols: int) -> int:
+        """Split when rows are too few to fill the GPU, and a program would run for longer than a launch takes."""
+        target, nbytes, programs = self.context.target, self.merged.nbytes, ceil_div(self.count, rows)
+        launches_long = nbytes / programs / (target.bytes_per_launch / target.sms)
+        if (
+            not self.may_split
+            or programs >= 2 * target.sms
+            or launches_long < (1 if nbytes > target.bytes_per_launch else 3)
+        ):
+            return 1
+        steps = ceil_div(self.length, cols)
+        wanted = min(max(self.context.rules.programs_per_sm * target.sms // programs, 1), MOST_PARTS)
+        # Once the GPU is full, more parts must not make programs so short that their epilogue dominates.
+        wanted = min(wanted, max(steps // LEAST_STEPS, ceil_div(4 * target.sms, programs)))
+        return ceil_div(steps, ceil_div(steps, wanted))
+
+
+def stages_for(merged: Accesses, bindings: tuple[Binding, ...]) -> int:
+    """How many iterations of the loop should have their loads in flight, through shared memory."""
+    serial = next(binding.axis for binding in bindings if binding.looped)
+    streamed = [node for node in merged.fusion.nodes if isinstance(node, Load) and serial in node.axes]
+    wide = [load for load in streamed if any(binding.fast and binding.axis in load.axes for binding in bindings)]
+    step_bytes = product(binding.block for binding in bindings) * sum(load.dtype.itemsize for load in wide)
+    return min(merged.context.rules.loop_stages, 1 + PREFETCH_BYTES // max(step_bytes, 1))
+
+
+def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
+    *row, col = merged.fusion.factors
+    reach = tile.window.lane.extent if tile.window else col.extent
+    looped = not tile.whole and not (type(reach) is int and ceil_div(reach, tile.cols) == tile.parts)
+    bindings = (
+        *(Binding(axis, tile.rows, 0, ceil_div(axis.extent, tile.rows), fast=not tile.inner) for axis in row),
+        Binding(col, tile.cols, len(row), tile.parts, looped, tile.window, tile.inner),
+    )
+    # A loop that only accumulates needs few registers, so other programs hide its latency.
+    waits = tile.warps > 4 or any(
+        isinstance(n, Scan) or (isinstance(n, Reduce) and n.anchors) for n in merged.fusion.nodes
+    )
+    stages = stages_for(merged, bindings) if looped and waits else 1
+    return Tiling(name, style, bindings, tile.warps, merged.fusion.stores, merged.width, stages)
