@@ -1,12 +1,135 @@
-"""What the forward pass saves, and what the backward pass recomputes."""
+"""What the forward pass saves, and what the backward pass recomputes: a minimum cut of memory traffic.
 
+Saving a value costs a read, and also a write unless the forward pass stores it anyway. Recomputing
+one inside a fused kernel is nearly free, but one that a library call reads must be written again.
+PyTorch's partitioner builds the two graphs; only its choice of saved values is replaced.
+"""
+
+import operator
+from functools import cache, partial
 from typing import Any
+from unittest import mock
 
+import networkx
 import torch
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch.fx import GraphModule
+from torch._functorch import partitioners
+from torch.fx import Graph, GraphModule, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from torchfuser.lowering.registry import lowering_of
+from torchfuser.lowering.symbols import SYMBOLIC
+
+BYTE = 256  # the cost of moving one, in units of one fused op on it
+NEVER = 1 << 20  # times the usual cost, for what is only a last resort
 
 
 def split_forward_and_backward(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
-    with torch._functorch.config.patch(ban_recompute_materialized_backward=False):
-        return min_cut_rematerialization_partition(joint, inputs, **settings)
+    with mock.patch.object(
+        partitioners, "choose_saved_values_set", partial(_choose, partitioners.choose_saved_values_set)
+    ):
+        return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def _choose(pytorchs_choice: Any, graph: Graph, info: Any, memory_budget: float = 1) -> list[Node]:
+    # Checkpointing and a memory budget are the user's own policy, and higher-order ops have rules of theirs.
+    if memory_budget != 1 or any(map(_has_own_policy, graph.nodes)):
+        return pytorchs_choice(graph, info, memory_budget=memory_budget)
+    return _Cut(graph, info).saved()
+
+
+def _has_own_policy(node: Node) -> bool:
+    unusual_input = node.op == "placeholder" and not isinstance(node.meta.get("val"), (torch.Tensor, *SYMBOLIC))
+    return unusual_input or partitioners.must_recompute(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _is_view(node: Node) -> bool:
+    return getattr(node.target, "is_view", False) or (
+        node.target is operator.getitem and _is_view(node.all_input_nodes[0])
+    )
+
+
+def _fuses(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return _fuses(node.all_input_nodes[0])
+    return lowering_of(node.target) is not None or _is_view(node) or isinstance(node.meta.get("val"), SYMBOLIC)
+
+
+class _Cut:
+    def __init__(self, graph: Graph, info: Any) -> None:
+        self.backward = [node for node in graph.nodes if node in info.tangents_closure and node.op != "output"]
+        self.nodes = [node for node in graph.nodes if node not in info.tangents_closure and node.op != "output"]
+        self.in_forward, self.info = info.is_required_fw, info
+        self.nbytes = cache(lambda node: partitioners._size_of(node) if "val" in node.meta else 0)
+
+        self.stored = {node for node in self.nodes if node.op == "placeholder" or not _fuses(node)}
+        self.distant: set[Node] = set()  # fused into more than one group
+        self.feeds_call: set[Node] = set()  # in the backward pass
+        self.mutated = {node.all_input_nodes[0] for node in self.nodes if node.target is torch.ops.aten.copy_.default}
+        group: dict[Node, int] = {}  # the first call that waits for each node of the forward pass
+        for place, node in reversed(list(enumerate(self.nodes))):
+            users = [user for user in node.users if user.op == "output" or self.in_forward(user)]
+            groups = {group[user] for user in users if user in group}
+            group[node] = min(groups, default=len(self.nodes)) if _fuses(node) else place
+            if len(groups) > 1 or any(_is_view(user) and user in self.distant for user in users):
+                self.distant.add(node)
+            if node in self.distant or any(not _fuses(u) or (_is_view(u) and u in self.stored) for u in users):
+                self.stored.add(node)
+            later = [user for user in node.users if user not in users]
+            if any(not _fuses(user) for user in later) or any(_is_view(u) and u in self.feeds_call for u in node.users):
+                self.feeds_call.add(node)
+
+    def _cost_to_save(self, node: Node) -> int | None:
+        value = node.meta.get("val")
+        if isinstance(value, SYMBOLIC):
+            return 1 if isinstance(value, torch.SymInt) else NEVER
+        if not isinstance(value, torch.Tensor) or _is_view(node):
+            return None  # a view costs what its base does, and shows the backward pass that they are one tensor
+        # An input that the forward pass overwrites no longer holds what the backward pass needs.
+        return (self.nbytes(node) + 1) * BYTE * (NEVER if node in self.mutated else 1 if node in self.stored else 2)
+
+    def _cost_to_recompute(self, node: Node) -> int | None:
+        if node.op == "placeholder":
+            return None
+        if not self.in_forward(node) or node.op == "get_attr" or node.target is operator.getitem or _is_view(node):
+            return 0
+        value = node.meta.get("val")
+        if isinstance(value, SYMBOLIC):
+            return None if node.meta.get("unbacked_bindings") else 0
+        read = sum(map(self.nbytes, node.all_input_nodes))
+        random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        pinned = node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE
+        reduces = not isinstance(value, torch.Tensor) or 4 * self.nbytes(node) < read
+        # A residual stream is the sum of all layers before it: cheap to save, and ever dearer to recompute.
+        accumulates = node in self.distant and read > self.nbytes(node)
+        if not _fuses(node) or random or pinned or reduces or accumulates:
+            return None
+        return self.nbytes(node) * (2 * BYTE if node in self.feeds_call else 1)
+
+    def saved(self) -> list[Node]:
+        """A node's (number, 0) on the source's side of the cut means that only the forward pass computes it."""
+        number = {node: place for place, node in enumerate(self.nodes)}
+        network = networkx.DiGraph()
+        network.add_nodes_from(["source", "sink"])
+
+        def link(first: Any, second: Any, cost: int | None) -> None:
+            network.add_edge(first, second, **{} if cost is None else {"capacity": cost})
+
+        wanted = {operand for node in self.backward for operand in node.all_input_nodes if operand in number}
+        wanted |= {node for node in self.nodes if node in self.info.required_bw_nodes}
+        needed = set(wanted)
+        for node in reversed(self.nodes):
+            if node not in needed:
+                continue
+            computed, available = (number[node], 0), (number[node], 1)
+            link("source", computed, cost := self._cost_to_recompute(node))
+            link(computed, available, self._cost_to_save(node))
+            if node in wanted:
+                link(available, "sink", None)
+            for operand in node.all_input_nodes if cost is not None else ():
+                needed.add(operand)
+                link((number[operand], 1), computed, None)
+
+        _, (forward, backward) = networkx.minimum_cut(
+            network, "source", "sink", flow_func=networkx.flow.boykov_kolmogorov
+        )
+        return [node for node in self.nodes if (number[node], 0) in forward and (number[node], 1) in backward]
