@@ -233,6 +233,37 @@ def test_reductions_that_group_one_tensor_differently(dynamic):
     check_accuracy(fn, randn(4, 12), dynamic=dynamic)
 
 
+@DTYPES
+@pytest.mark.parametrize("length", [96, 160])
+def test_a_row_that_is_no_power_of_two_is_held_in_chunks(length, dtype):
+    def fn(x, w):
+        return F.layer_norm(x, w.shape, w), (x * w).softmax(1), x.argmax(1)
+
+    took(check_accuracy(fn, randn(21, length, dtype=dtype), randn(length, dtype=dtype), target=SMALL_GPU), "chunks")
+
+
+def test_a_norm_before_a_rotary_embedding_reads_each_half_once():
+    def fn(x):
+        y = F.rms_norm(x, (64,), eps=1e-6)
+        return y + torch.cat((-y[:, 32:], y[:, :32]), 1)
+
+    x = randn(45, 64)
+    assert [launch.bytes_moved for launch in check_accuracy(fn, x, target=SMALL_GPU).launches] == [2 * x.nbytes]
+
+
+@pytest.mark.parametrize("batch", [3, 20])
+def test_a_batch_of_row_and_column_reductions(batch):
+    fn = lambda x, scale: F.layer_norm(x, (40,)) * scale[:, None]
+    took(
+        check_accuracy(fn, randn(batch, 13, 40, grad=True), randn(batch, 40, grad=True), target=SMALL_GPU), "row_column"
+    )
+
+
+def test_indexing_by_an_arange_is_a_view():
+    fn = lambda x: x[torch.arange(4, device=x.device)[:, None], torch.arange(9, device=x.device)] + 1
+    assert "device_assert" not in check(fn, randn(5, 9), exact=True).launches[0].source
+
+
 def test_three_dependent_passes():
     def fn(x):
         centred = x - x.mean(1, keepdim=True)

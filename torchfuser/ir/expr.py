@@ -279,6 +279,8 @@ def _folded(op: str, args: tuple[Expr, ...], dtype: torch.dtype) -> Expr:
         if args[1] is args[2]:
             return args[1]
     elif op in COMPARISONS:
+        if op == "lt" and isinstance(first, Position) and isinstance(args[1], Const) and abs(args[1].value) < 2**30:
+            return below(first.index, args[1].value)
         if isinstance(first, Const) and isinstance(args[1], Const):
             return TRUE if getattr(first.value, f"__{op}__")(args[1].value) else FALSE
     elif dtype == torch.bool:

@@ -123,8 +123,10 @@ class Lookup(Atom):
     def find_operands(self) -> tuple[Node, ...]:
         return (self.value,)
 
-    def rebuild(self, new: Replace) -> Lookup:
-        return Lookup(new(self.value), self.extent)
+    def rebuild(self, new: Replace) -> Index:
+        value = new(self.value)
+        known = getattr(value, "index", None)  # indexing by an arange is only a view
+        return known if known is not None and known.within(self.extent) else Lookup(value, self.extent).index
 
 
 @dataclass(frozen=True, eq=False)

@@ -21,7 +21,7 @@ _MATH_FUNCTION = 20
 def instructions(node: Node) -> int:
     if isinstance(node, Apply):
         return 1 if node.op in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.op, _MATH_FUNCTION)
-    return 4 if isinstance(node, Scan) else 1 if isinstance(node, Load | Digit) else 0
+    return {Scan: 4, Lookup: 8, Load: 1, Digit: 1}.get(type(node), 0)
 
 
 def is_costly(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The row-and-column scheduler: both directions over one input, as in a norm's backward pass.
 
 Programs stride over the rows, holding each whole, and keep column partials that a small launch finishes.
+Axes that neither direction reduces make a batch of such matrices.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.inlining import Refusal
 from torchfuser.schedule.online import count_passes, is_pass, make_online
 from torchfuser.schedule.phases import Split
-from torchfuser.schedule.row_tiles import merge, stages_for, whole_block
+from torchfuser.schedule.row_tiles import stages_for, whole_block
 
 NAME = "row_column"
 
@@ -30,13 +31,13 @@ class Strided:
 
 
 def can_schedule(fusion: Fusion, context: Context) -> Refusal | Strided:
-    if fusion.scans or len(fusion.reduced) != 2 or fusion.reduced[0] ^ fusion.reduced[1] != set(fusion.factors):
+    if fusion.scans or len(fusion.reduced) != 2:
         return Refusal("its reductions are not over rows and over columns of one matrix")
     accesses = Accesses(fusion, context)
     along, down = sorted(fusion.reduced, key=lambda over: accesses.order[-1] not in over)
-    if not along.isdisjoint(down):
-        return Refusal("the axes of its reductions overlap")
-    if refusal := rows.check_stores(fusion, along):
+    if not along.isdisjoint(down) or accesses.order[-1] not in along:
+        return Refusal("the axes of its reductions overlap, or neither is the fast one in memory")
+    if refusal := rows.check_stores(fusion, along, down):
         return refusal
     online = make_online(fusion, down)
     if rows.Rows(fusion, online, down, context).passes > 1:
@@ -57,16 +58,25 @@ def can_schedule(fusion: Fusion, context: Context) -> Refusal | Strided:
 def schedule(found: Strided) -> list[Tiling]:
     accesses, context, rules = found.accesses, found.accesses.context, found.accesses.context.rules
     count = context.estimate(product(factor.extent for factor in found.down))
-    lean = 1 if found.values <= 6 else 2
+    lean = 1 if found.values + len(accesses.large) <= 9 else 2
     height = min(max(rules.row_elements // lean // found.block, 1), power_of_two_above(count))
     warps = min(max(height * found.block * lean // (32 * rules.thread_elements), 4), 16)
+    batch = [factor for factor in accesses.order if factor not in found.along | found.down]
+    groups = {
+        name: [f for f in accesses.order if f in axes] for name, axes in (("row", found.down), ("col", found.along))
+    }
     # All programs are resident at once, and each reads several times as much as the partials that it writes.
-    parts = min(context.target.sms * max(rules.striding_warps_per_sm // warps, 1), ceil_div(count, max(height, 4)))
+    resident = context.target.sms * max(rules.striding_warps_per_sm // warps, 1)
+    parts = max(min(resident // context.estimate(product(f.extent for f in batch)), ceil_div(count, max(height, 4))), 1)
 
     def strided(fusion: Fusion) -> Tiling:
-        merged = merge(Accesses(fusion, context), found.along, accesses.order)
-        row, col = merged.fusion.factors
-        bindings = Binding(row, height, 0, parts, looped=True), Binding(col, found.block, 1, fast=True)
+        merged = Accesses(fusion, context).merged({"batch": batch, **groups})
+        *matrices, row, col = merged.fusion.factors
+        bindings = (
+            *(Binding(axis, 1, 0, axis.extent) for axis in matrices),
+            Binding(row, height, 1, parts, looped=True),
+            Binding(col, found.block, 2, fast=True),
+        )
         stages = stages_for(merged, bindings)
         return Tiling(NAME, f"rows strided by {parts}", bindings, warps, merged.fusion.stores, merged.width, stages)
 

@@ -8,6 +8,7 @@ from torchfuser.ir.nest import Tiling
 from torchfuser.ir.node import postorder
 from torchfuser.schedule import few_rows
 from torchfuser.schedule.accesses import Accesses
+from torchfuser.schedule.chunks import in_chunks
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.inlining import Refusal
@@ -40,11 +41,11 @@ def as_rows(fusion: Fusion, context: Context) -> Refusal | Rows:
     return Rows(fusion, make_online(fusion, over), over, context)
 
 
-def check_stores(fusion: Fusion, over: frozenset[Axis]) -> Refusal | None:
+def check_stores(fusion: Fusion, *reduced: frozenset[Axis]) -> Refusal | None:
+    groups = [*reduced, frozenset(fusion.factors).difference(*reduced)]
     for store in fusion.stores:
-        for group in (over, frozenset(fusion.factors) - over):
-            if not (group <= store.offset.axes or group.isdisjoint(store.offset.axes)):
-                return Refusal(f"{store.tensor} spans only some of the axes that are reduced, or that are kept")
+        if not all(group <= store.offset.axes or group.isdisjoint(store.offset.axes) for group in groups):
+            return Refusal(f"{store.tensor} spans only some of the axes that are reduced, or that are kept")
     return None
 
 
@@ -52,8 +53,10 @@ def schedule(name: str, rows: Rows) -> list[Tiling]:
     context, over = rows.context, rows.over
     accesses = Accesses(rows.fusion, context)
     merged, style = merge(accesses, over), _style(accesses.order, over)
-    held = context.rules.held_elements // max(live_values(rows.fusion, over), 1) if rows.passes > 1 else 0
-    tile = TileChoice(merged, accesses.order[-1] in over, held).tile
+    inner, live = accesses.order[-1] in over, live_values(rows.fusion, over)
+    if inner and rows.passes > 1 and (chunked := in_chunks(merged, live)):
+        return [tiling(name, f"{style}, in registers by chunks", *chunked)]
+    tile = TileChoice(merged, inner, context.rules.held_elements // max(live, 1) if rows.passes > 1 else 0).tile
     if tile.whole:
         return [tiling(name, f"{style}, in registers", merged, tile)]
     if tilings := few_rows.schedule(name, style, rows.online, accesses, tile.parts):
