@@ -3,8 +3,10 @@
     python -m benchmarks.plans [--suite workloads] [--match softmax] [--compile] [--show]
 
 "x floor" is the planned bytes over the floor: each input read once and each output written once.
---compile adds what the compiled code shows: the narrowest access to a large tensor, registers, spills,
-and instructions per element of the main kernel. "programs" is the fewest in a launch that moves over 10 MB.
+--compile adds what the compiled code shows: the narrowest access to a large tensor (a tenth of the largest
+launch's bytes), registers, spills, the most elements that change layout through shared memory, and the
+static instructions per lane of the main kernel, if it has no loop.
+"programs" is the fewest in a launch that moves over 10 MB.
 """
 
 import argparse
@@ -45,7 +47,7 @@ def code_summary(report, capability=90):
     kernels = list(dict.fromkeys(launch.kernel for launch, _ in launches))
     with ThreadPoolExecutor() as pool:
         codes = dict(zip(kernels, pool.map(lambda kernel: compiled_code.inspect(kernel, capability, True), kernels)))
-    least = max(launch.bytes_moved for launch, _ in launches) / 20
+    least = max(launch.bytes_moved for launch, _ in launches) / 10
     widths = [
         width
         for launch, example in launches

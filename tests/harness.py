@@ -223,6 +223,7 @@ def check(fn, *args, more=(), target=None, dynamic=None, fallbacks=(), launches=
 def check_accuracy(fn, *args, target=None, dynamic=None, more=()):
     """For sums and composite ops: the error against float64 must be comparable to eager's. Returns the Record."""
     widen = lambda t: t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+    torch.compiler.reset()
     with recording(target) as record:
         compiled = torch.compile(fn, backend="torchfuser", fullgraph=True, dynamic=dynamic)
         for call in (args, *more):

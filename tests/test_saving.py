@@ -62,7 +62,6 @@ def test_a_residual_stream_is_not_summed_again():
         return x
 
     def backward_bytes(layers):
-        torch.compiler.reset()
         args = [(randn(32, 32) / 8).requires_grad_() for _ in range(1 + layers)]
         return max(launch.bytes_moved for launch in check_accuracy(fn, *args).plans[1].launches)
 

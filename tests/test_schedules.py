@@ -140,6 +140,7 @@ def test_uint8_image():
         ((2, 150, 33), 1, SMALL_GPU, "middle, split"),
         pytest.param((71, 73), None, SMALL_GPU, "whole, split", marks=pytest.mark.quick),
         ((40, 3, 49), (0, 2), SMALL_GPU, "inner, split"),
+        ((3, 70, 128), 1, SMALL_GPU, "middle, looped"),
         ((300, 12), 1, SMALL_GPU, "inner, in registers"),
     ],
 )

@@ -32,9 +32,9 @@ def test_loop_nest_of_a_long_softmax():
     assert_expected_inline(
         print_nest(launch.nests[0]),
         """\
-normalization (inner, looped), 4 warps
+normalization (inner, looped), 8 warps
 axis row < 1024: 1 lane x 1024 programs
-axis col < 100000: 2048 lanes, looped
+axis col < 100000: 8192 lanes, looped
 running_max0 = -inf
 running_sum1 = 0.0
 for col:
@@ -47,8 +47,8 @@ for col:
     sum0 = sum(valid0, col)
     where0 = where(abs(maximum0) == inf, 0.0, maximum0)
     add0 = running_sum1 * exp(running_max0 - where0) + sum0 * exp(max0 - where0)
-    running_sum1 = add0
     running_max0 = maximum0
+    running_sum1 = add0
 div0 = 1.0 / (running_sum1 * exp(running_max0 - running_max0))
 for col:
     offset0 = row * 100000 + col
@@ -96,7 +96,7 @@ def test_host_program():
     assert_expected_inline(
         program.source,
         """\
-# The runtime provides Empty, View, Traced, CurrentStream, Constants and the kernels.
+# The runtime provides Empty, View, Span, Traced, CurrentStream, Constants and the kernels.
 import math
 import torch
 
@@ -111,13 +111,13 @@ def run(Args):
     fused_relu_84d2d7(Stream, 1024, (arg0_1, relu), ())
     del arg0_1
     mm = Op0_aten_mm(relu, View(arg1_1, (512, 1024), (1, 512), 0))
-    mm = Traced(mm, (4096, 1024), (1024, 1), torch.bfloat16, True)
+    mm = Traced(mm, (4096, 1024), (1024, 1), torch.bfloat16, 'aten.mm.default')
     del relu, arg1_1
-    partials = Empty((1024,), (1,), torch.float32)
-    fused_sum_5f410e(Stream, 1024, (mm, partials), ())
+    partials = Empty((512,), (1,), torch.float32)
+    fused_sum_8dd357(Stream, 512, (mm, partials), ())
     del mm
     sum_1__1 = Empty((), (), torch.bfloat16)
-    fused_sum_deba52(Stream, 1, (partials, sum_1__1), ())
+    fused_sum_f17a2f(Stream, 1, (partials, sum_1__1), ())
     del partials
     return [sum_1__1]
 """,

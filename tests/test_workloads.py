@@ -4,21 +4,23 @@ import statistics
 
 import pytest
 
-from benchmarks import compiled_code, plans, workloads
+from benchmarks import compiled_code, more_workloads, plans, workloads
 from torchfuser.frontend.explain import plan_call
 from torchfuser.ir.target import H100
 
-# Three interleaved channels of bytes: no power-of-two tile has them in one 16-byte vector.
-NARROW_ACCESSES = {"pointwise/image_normalize"}
+WORKLOADS = workloads.WORKLOADS | more_workloads.WORKLOADS
+
+# Each reads elements that are interleaved with others: three channels of bytes, pairs, and packed nibbles.
+NARROW_ACCESSES = {"pointwise/image_normalize", "language/interleaved_rope", "language/dequantize"}
 
 
 def planned(name, monkeypatch):
     monkeypatch.setattr(workloads, "DEVICE", "meta")
-    work = workloads.WORKLOADS[name]()
+    work = WORKLOADS[name]()
     return work, plan_call(work.fn, work.args, dynamic=work.dynamic, target=H100)
 
 
-@pytest.mark.parametrize("name", workloads.WORKLOADS)
+@pytest.mark.parametrize("name", WORKLOADS)
 def test_workload_compiles_well(name, monkeypatch, offline):
     _, report = planned(name, monkeypatch)
     assert not report.fallbacks
@@ -31,6 +33,7 @@ def test_workload_compiles_well(name, monkeypatch, offline):
             assert compiled_code.compile_kernel(launch.kernel, capability).asm["cubin"]
 
 
-def test_planned_bytes_are_near_the_floor(monkeypatch):
-    reports = [planned(name, monkeypatch) for name in workloads.WORKLOADS]
+@pytest.mark.parametrize("suite", [workloads, more_workloads])
+def test_planned_bytes_are_near_the_floor(suite, monkeypatch):
+    reports = [planned(name, monkeypatch) for name in suite.WORKLOADS]
     assert statistics.geometric_mean(max(r.bytes_moved / plans.floor_bytes(work), 1) for work, r in reports) <= 1.08

@@ -25,28 +25,21 @@ HELPERS = {
     "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
     "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
     "multiply": "def multiply(a, b):\n    return a * b\n",
-    "random_word": """def random_word(seed, stream, block, word):
+    "philox": """def philox(seed, stream, block):
     low = block.to(tl.uint32)
     zero = low * 0
-    a, b, c, d = tl.philox(seed, low, (block >> 32).to(tl.uint32), zero + stream, zero)
+    return tl.philox(seed, low, (block >> 32).to(tl.uint32), zero + stream, zero)
+""",
+    "random_word": """def random_word(seed, stream, block, word):
+    a, b, c, d = philox(seed, stream, block)
     return tl.where(word < 2, tl.where(word == 0, a, b), tl.where(word == 2, c, d))
 """,
-    # Adding a large power of two rounds a value to the format's spacing, and leaves its digits in the lowest bits.
-    "to_float8": """def to_float8(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, OVERFLOW: tl.constexpr):
-    bits = x.to(tl.int32, bitcast=True)
-    exponent = tl.minimum(tl.maximum((bits >> 23) & 255, 128 - BIAS), 160)
-    shifter = (exponent + (23 - MANTISSA)) << 23
-    digits = (tl.abs(x) + shifter.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - shifter
-    code = tl.minimum(((exponent - (128 - BIAS)) << MANTISSA) + tl.minimum(digits, 127), OVERFLOW)
-    return (tl.where(x != x, 127, code) | ((bits >> 24) & 128)).to(tl.uint8)
-""",
-    "from_float8_e4m3fn": """def from_float8_e4m3fn(x):
-    code = x.to(tl.uint16)
-    half = (((code & 128) << 8) | ((code & 127) << 7)).to(tl.float16, bitcast=True)
-    return tl.where((code & 127) == 127, float("nan"), half.to(tl.float32) * 256.0)
-""",
-    "from_float8_e5m2": """def from_float8_e5m2(x):
-    return (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+    # The same words, where each four lanes of the last dimension share a block: one round serves all four.
+    "random_words": """def random_words(seed, stream, block, fours: tl.constexpr):
+    even, _ = tl.split(tl.reshape(block, (fours, 2, 2)))
+    first, _ = tl.split(even)
+    a, b, c, d = philox(seed, stream, first)
+    return tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), block.shape)
 """,
 }
 

@@ -7,8 +7,8 @@ import torch
 
 from torchfuser.codegen import triton_ops
 from torchfuser.codegen.parameters import Parameters
-from torchfuser.ir.expr import TRUE, Apply, Const, Expr, Load, Position, Reduce, Scalar
-from torchfuser.ir.index import ZERO, Axis, Lookup
+from torchfuser.ir.expr import TRUE, Apply, Const, Expr, Load, Position, Reduce, Scalar, position
+from torchfuser.ir.index import ZERO, Axis, Index, Lookup
 from torchfuser.ir.nest import Binding, Carry, Lanes, Loop, LoopNest, Store, Transfer, needs
 from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.printer import ADD, UNARY, Printer, Text, call, infix
@@ -181,6 +181,17 @@ class TritonWriter(Printer):
         self.helpers.add(helper := f"{node.op}imum")
         return call("tl.associative_scan", self.text[node.value], dim, helper)
 
+    def _random(self, node: Apply) -> Text:
+        *_, block, word = node.args
+        args = [self.text[arg] for arg in node.args]
+        last = next((b for b in self.tiling.bindings if self.dims and b.dim == self.dims[-1]), None)
+        fours = last is not None and last.block >= 4 and not last.window and word is position(last.axis.index % 4)
+        if fours and isinstance(block, Position) and last and _follows_only(block.index, last.axis, 4):
+            self.helpers |= {"philox", "random_words"}
+            return call("random_words", *args[:3], str(prod(self._tile(block.axes).values()) // 4))
+        self.helpers |= {"philox", "random_word"}
+        return call("random_word", *args)
+
     def value(self, node: Node) -> Text:
         match node:
             case Const():
@@ -202,6 +213,13 @@ class TritonWriter(Printer):
                 return self._reduce(node)
             case Scan():
                 return self._scan(node)
+            case Apply(op="random_word"):
+                return self._random(node)
         assert isinstance(node, Apply)
         args = self._operands(node.args) if node.op in _TAKES_LITERALS else [self.text[arg] for arg in node.args]
         return triton_ops.spell_apply(node, args, self.helpers)
+
+
+def _follows_only(index: Index, axis: Axis, divisor: int) -> bool:
+    """Whether an index depends on an axis through axis // divisor, and in no other way."""
+    return axis in index.axes and axis not in (index - axis.index // divisor).axes

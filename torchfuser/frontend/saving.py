@@ -14,10 +14,10 @@ import networkx
 import torch
 from torch._functorch import partitioners
 from torch.fx import Graph, GraphModule, Node
+from torch.types import py_sym_types
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torchfuser.lowering.registry import lowering_of
-from torchfuser.lowering.symbols import SYMBOLIC
 
 BYTE = 256  # the cost of moving one, in units of one fused op on it
 NEVER = 1 << 20  # times the usual cost, for what is only a last resort
@@ -38,7 +38,7 @@ def _choose(pytorchs_choice: Any, graph: Graph, info: Any, memory_budget: float 
 
 
 def _has_own_policy(node: Node) -> bool:
-    unusual_input = node.op == "placeholder" and not isinstance(node.meta.get("val"), (torch.Tensor, *SYMBOLIC))
+    unusual_input = node.op == "placeholder" and not isinstance(node.meta.get("val"), (torch.Tensor, *py_sym_types))
     return unusual_input or partitioners.must_recompute(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
@@ -51,7 +51,7 @@ def _is_view(node: Node) -> bool:
 def _fuses(node: Node) -> bool:
     if node.target is operator.getitem:
         return _fuses(node.all_input_nodes[0])
-    return lowering_of(node.target) is not None or _is_view(node) or isinstance(node.meta.get("val"), SYMBOLIC)
+    return lowering_of(node.target) is not None or _is_view(node) or isinstance(node.meta.get("val"), py_sym_types)
 
 
 class _Cut:
@@ -80,7 +80,7 @@ class _Cut:
 
     def _cost_to_save(self, node: Node) -> int | None:
         value = node.meta.get("val")
-        if isinstance(value, SYMBOLIC):
+        if isinstance(value, py_sym_types):
             return 1 if isinstance(value, torch.SymInt) else NEVER
         if not isinstance(value, torch.Tensor) or _is_view(node):
             return None  # a view costs what its base does, and shows the backward pass that they are one tensor
@@ -93,7 +93,7 @@ class _Cut:
         if not self.in_forward(node) or node.op == "get_attr" or node.target is operator.getitem or _is_view(node):
             return 0
         value = node.meta.get("val")
-        if isinstance(value, SYMBOLIC):
+        if isinstance(value, py_sym_types):
             return None if node.meta.get("unbacked_bindings") else 0
         read = sum(map(self.nbytes, node.all_input_nodes))
         random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -1,5 +1,6 @@
 """Prints tensor definitions and loop nests. The Triton writer extends the same walk with its own spelling."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -97,9 +98,13 @@ class Printer:
         self.emit(self.loop_header(loop.binding))
         outside, self.uses, self.indent = self.uses, self._uses_in(loop), self.indent + "    "
         self.write(loop.body)
-        # An update reads only its own carry and its anchors', which come first and so are assigned last.
-        for carry, update in reversed(loop.updates.items()):
-            self.emit(f"{carry.name} = {self.text[update].source}")
+        updates = {carry.name: self.text[update].source for carry, update in loop.updates.items()}
+        for name, update in updates.items():  # each must see the carries as they were before any is assigned
+            if (updates.keys() - {name}) & set(re.findall(r"\w+", update)):
+                self.emit(f"next_{name} = {update}")
+                updates[name] = f"next_{name}"
+        for name, update in updates.items():
+            self.emit(f"{name} = {update}")
         self.uses, self.indent = outside, self.indent[:-4]
 
     def render(self, node: Node) -> Text:

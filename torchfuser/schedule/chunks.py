@@ -14,13 +14,15 @@ from torchfuser.schedule.accesses import Accesses
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.row_tiles import Tile
 
-MOST_LIVE = 80  # registers per thread that hold a row's values
+MOST_LIVE = 64  # registers per thread that hold a row's values
 
 
 def in_chunks(merged: Accesses, live: int) -> tuple[Accesses, Tile] | None:
     """The fusion over one chunk's axis, and its tile, if chunks are better than one padded block."""
     fusion, context, col = merged.fusion, merged.context, merged.fusion.factors[-1]
     if type(col.extent) is not int or merged.nbytes < context.target.bytes_per_launch:
+        return None
+    if any(access.strides.get(col, 1) != 1 for access in merged.large):
         return None
     seams = [n.bound for n in fusion.nodes if isinstance(n, Below) and n.index.atom is col and type(n.bound) is int]
     common = gcd(col.extent, *seams)

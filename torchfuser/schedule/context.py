@@ -29,22 +29,21 @@ class TileRules:
     loop_stages: int  # of a loop that does more than accumulate
 
 
-DEFAULT_RULES = TileRules(**json.loads(RULES_FILE.read_text()))
+FITTED_RULES = TileRules(**json.loads(RULES_FILE.read_text()))
 
 
 @dataclass(frozen=True)
 class Context:
     target: Target
     example: Example
-    fitted: TileRules = DEFAULT_RULES
 
     @cached_property
     def rules(self) -> TileRules:
         """Tiles shrink with the register file."""
-        sized = {name: value for name, value in vars(self.fitted).items() if name.endswith(("_bytes", "_elements"))}
+        sized = {name: value for name, value in vars(FITTED_RULES).items() if name.endswith(("_bytes", "_elements"))}
         del sized["thread_elements"], sized["column_bytes"]
         return replace(
-            self.fitted, **{k: max(v * self.target.registers // H100.registers, 32) for k, v in sized.items()}
+            FITTED_RULES, **{k: max(v * self.target.registers // H100.registers, 32) for k, v in sized.items()}
         )
 
     def estimate(self, size: Size) -> int:

@@ -49,7 +49,7 @@ def combine(name: str, fusion: Fusion, context: Context) -> Tiling:
     (over,) = fusion.reduced
     accesses = Accesses(fusion, context)
     merged = merge(accesses, over)
-    tile = TileChoice(merged, accesses.order[-1] in over, may_split=False).tile
+    tile = TileChoice(merged, accesses.order[-1] in over, context.rules.loop_elements, may_split=False).tile
     return tiling(name, "combining partials", merged, tile)
 
 
@@ -73,7 +73,7 @@ def _folded_apply(name: str, fusion: Fusion, over: frozenset[Axis], context: Con
         block //= 2
     programs = ceil_div(window.lane.extent if window else col.extent, block)
     bindings = (
-        *(Binding(axis, 1, 0, axis.extent) for axis in row),
+        *(Binding(axis, 1, dim, axis.extent) for dim, axis in enumerate(row)),
         Binding(col, block, len(row), programs, window=window, fast=True),
         Binding(share, power_of_two_above(share.extent), len(row)),
     )

@@ -9,7 +9,7 @@ from torchfuser.ir.expr import Load, Reduce
 from torchfuser.ir.index import Axis
 from torchfuser.ir.nest import Binding, Tiling, Window
 from torchfuser.ir.scan import Scan
-from torchfuser.ir.sizes import ceil_div, power_of_two_above, power_of_two_below, product
+from torchfuser.ir.sizes import ceil_div, divides, power_of_two_above, power_of_two_below, product
 from torchfuser.schedule.accesses import Accesses
 from torchfuser.schedule.context import Context, fitting_block
 
@@ -32,7 +32,12 @@ class Tile:
 
 def merge(accesses: Accesses, over: frozenset[Axis], order: list[Axis] | None = None) -> Accesses:
     order = order or accesses.order
-    return accesses.merged({"row": [f for f in order if f not in over], "col": [f for f in order if f in over]})
+    kept = [factor for factor in order if factor not in over]
+    # A tile that stays within one long run of an outer reduction sees the other kept factors as scalars.
+    run = next((run for run in accesses.runs(accesses.all) if order[-1] in run and set(run) <= set(kept)), kept)
+    length = product(factor.extent for factor in run)
+    run = run if run == kept[-len(run) :] and divides(256 // accesses.itemsize, length) else kept
+    return accesses.merged({"batch": kept[: len(kept) - len(run)], "row": run, "col": [f for f in order if f in over]})
 
 
 def whole_block(context: Context, axis: Axis) -> int | None:
@@ -56,6 +61,7 @@ class TileChoice:
         self.merged, self.context, self.held, self.may_split = merged, merged.context, held, may_split
         *row, self.col = merged.fusion.factors
         self.count = self.context.estimate(product(axis.extent for axis in row))
+        self.most_rows = fitting_block(self.context.estimate(row[-1].extent), 1 << 20) if row[1:] else 1 << 20
         self.length = self.context.estimate(self.col.extent)
         self.covering = whole_block(self.context, self.col)
         # Each operand and each accumulator of a loop takes registers for the whole tile.
@@ -92,11 +98,13 @@ class TileChoice:
             most = power_of_two_below(max(self.held, self.step) // cols)
             rows = self._enough_programs(max(min(rows, most), self.step // cols), least)
             # Within one warp, a short axis is reduced without shared memory.
-            one_warp = (
-                self.held and rows * cols <= self.step and cols <= 32 and self.count >= 64 * rows * context.target.sms
-            )
-            if one_warp:
-                return Tile(max(rows // 2, least), cols, 1, True, False)
+            warp_rows = min(context.rules.row_elements // cols, self.most_rows)
+            if (
+                self.held >= 8 * self.step
+                and warp_rows >= 4 * least
+                and self.count >= 32 * warp_rows * context.target.sms
+            ):
+                return Tile(warp_rows, cols, 1, True, False)
             return Tile(rows, cols, warps_for(context, rows * cols, light=not self.held), True, False)
 
         parts = self._parts(rows, self.step // rows)
@@ -105,7 +113,7 @@ class TileChoice:
         return Tile(rows, cols, 4, False, False, None, parts)
 
     def _enough_programs(self, rows: int, least: int) -> int:
-        rows = min(rows, power_of_two_above(self.count))
+        rows = min(rows, power_of_two_above(self.count), self.most_rows)
         while rows > least and self.count < rows * self.context.target.sms:
             rows //= 2
         return rows
@@ -141,7 +149,11 @@ def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
     reach = tile.window.lane.extent if tile.window else col.extent
     looped = not tile.whole and not (type(reach) is int and ceil_div(reach, tile.cols) == tile.parts)
     bindings = (
-        *(Binding(axis, tile.rows, 0, ceil_div(axis.extent, tile.rows), fast=not tile.inner) for axis in row),
+        *(Binding(axis, 1, 0, axis.extent) for axis in row[:-1]),
+        *(
+            Binding(axis, tile.rows, len(row) - 1, ceil_div(axis.extent, tile.rows), fast=not tile.inner)
+            for axis in row[-1:]
+        ),
         Binding(col, tile.cols, len(row), tile.parts, looped, tile.window, tile.inner),
     )
     # A loop that only accumulates needs few registers, so other programs hide its latency.
