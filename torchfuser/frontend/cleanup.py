@@ -35,7 +35,8 @@ def _is_pure(node: Node) -> bool:
     if not isinstance(target, torch._ops.OpOverload):
         return target is operator.getitem
     random = torch.Tag.nondeterministic_seeded in target.tags
-    return target.namespace in ("aten", "prims") and not random and not node.is_impure()
+    allocates = "empty" in target.name()  # for a custom op to fill
+    return target.namespace in ("aten", "prims") and not random and not allocates and not node.is_impure()
 
 
 def _storages(node: Node) -> set[int]:

@@ -3,6 +3,8 @@
 `cache[1][:, at] = k` is traced as a scatter into `cache[1]`, a second one that puts the result back into a
 new version of the whole cache, and a `copy_` of the last version at the graph's end. If no version is
 used once the next is begun, they can all be the input's own memory.
+
+Custom ops and users' Triton kernels are traced as cloning what they mutate, and are spared that too.
 """
 
 import operator
@@ -12,9 +14,12 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
 
 from torchfuser.lowering.mutation import IN_PLACE, same_memory
 from torchfuser.lowering.registry import aten
@@ -30,7 +35,7 @@ _OVERWRITTEN_VIEW: dict[Any, Any] = {
 @dataclass
 class _Update:
     old: Node  # the version that it starts from
-    scatters: list[Node]  # the new version first, and last the one that brings in new elements
+    steps: list[Node]  # the new version first, and last the op that brings in new elements
 
 
 def write_in_place(graph: Graph, saves_tensors: bool) -> None:
@@ -54,6 +59,18 @@ def write_in_place(graph: Graph, saves_tensors: bool) -> None:
             _rewrite(graph, update)
         copy.replace_all_uses_with(_operand(copy))
         graph.erase_node(copy)
+    for node in list(graph.nodes):
+        if (operand := _cloned_operand(node)) and _is_fresh(operand) and len(operand.users) == 1:
+            # What a formula gave is about to change, so from here on it must be known as memory alone.
+            with graph.inserting_before(_operand(node)):
+                memory = graph.call_function(as_memory, (operand,))
+            memory.meta["val"] = _value(operand)
+            _operand(node).replace_input_with(operand, memory)
+            _skip_clone(node, memory)
+
+
+def as_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
 
 
 def _updates_ending_in(copy: Node, position: dict[Node, int]) -> list[_Update] | None:
@@ -63,7 +80,7 @@ def _updates_ending_in(copy: Node, position: dict[Node, int]) -> list[_Update] |
         update = _update_that_makes(version)
         if update is None:
             return None
-        begun, own = position[update.scatters[-1]], {*update.scatters, copy}
+        begun, own = position[update.steps[-1]], {*update.steps, copy}
         if any(position[user] > begun for user in _uses(update.old) if user not in own):
             return None
         updates.append(update)
@@ -72,18 +89,58 @@ def _updates_ending_in(copy: Node, position: dict[Node, int]) -> list[_Update] |
 
 
 def _update_that_makes(version: Node) -> _Update | None:
-    if not _is_scatter(version):
+    cloned = _cloned_operand(version)
+    if not cloned and not _is_scatter(version):
         return None
-    update = _Update(_base(_operand(version)), [version])
-    whole, old = _value(_operand(version)), _value(update.old)
+    operand = cloned or _operand(version)
+    update = _Update(_base(operand), [version, _operand(version)] if cloned else [version])
+    whole, old = _value(operand), _value(update.old)
     if not _same_window(_value(version), _value(version), whole, old) or not _equal([whole.numel()], [old.numel()]):
         return None
-    while inner := _put_back_by(update.scatters[-1], update.old):
-        update.scatters.append(inner)
-    # ATen refuses a write whose other operands overlap it.
-    operands: list[Node] = []
-    map_arg(update.scatters[-1].args[1:], operands.append)
-    return None if update.old in map(_base, operands) else update
+    while inner := _put_back_by(update.steps[-1], update.old):
+        update.steps.append(inner)
+    # Its other operands must not change under it.
+    return update if list(map(_base, _operands(update.steps[-1]))).count(update.old) == 1 else None
+
+
+def _cloned_operand(result: Node) -> Node | None:
+    """For a result of a custom op or Triton kernel that is the new version of an operand: that operand."""
+    if result.target is not operator.getitem:
+        return None
+    call, key = _operand(result), result.args[1]
+    kwargs: Any = call.kwargs
+    operand = None
+    if call.target is auto_functionalized_v2 and isinstance(key, int):
+        number = key - len(_value(call)) + len(kwargs["_all_bases"])  # they follow the op's own results
+        operand = kwargs["_all_bases"][number] if number >= 0 else None
+    elif call.target is triton_kernel_wrapper_functional:
+        operand = kwargs["kwargs"][key]
+    return operand if operand and _operands(call).count(operand) == 1 else None
+
+
+def _skip_clone(result: Node, operand: Node) -> None:
+    call = _operand(result)
+    kwargs: Any = call.kwargs
+    if call.target is auto_functionalized_v2:
+        cloned = kwargs.get("_only_clone_these_bases", range(len(kwargs["_all_bases"])))
+        call.update_kwarg("_only_clone_these_bases", tuple(n for n in cloned if kwargs["_all_bases"][n] is not operand))
+    else:
+        call.update_kwarg("tensors_to_clone", [key for key in kwargs["tensors_to_clone"] if key != result.args[1]])
+    call.meta["overwrites"] = [*call.meta.get("overwrites", ()), operand]
+    result.target, result.args = same_memory, (operand,)
+
+
+def _is_fresh(node: Node) -> bool:
+    """Whether a value has memory that it shares with nothing before it."""
+    if node.target is same_memory:
+        return _operand(node).target is as_memory or _is_fresh(_operand(node))
+    op = _operand(node).target if node.target is operator.getitem else node.target
+    return (
+        isinstance(op, torch._ops.OpOverload)
+        and op.namespace == "aten"
+        and not _is_view(node)
+        and not op._schema.is_mutable
+    )
 
 
 def _put_back_by(outer: Node, old: Node) -> Node | None:
@@ -107,7 +164,10 @@ def _put_back_by(outer: Node, old: Node) -> Node | None:
 
 
 def _rewrite(graph: Graph, update: _Update) -> None:
-    scatter = update.scatters[-1]
+    if cloned := _cloned_operand(update.steps[0]):
+        _skip_clone(update.steps[0], cloned)
+        return
+    scatter = update.steps[-1]
     operand = _operand(scatter)
 
     def insert(target: Any, args: Any, kwargs: Any, value: torch.Tensor) -> Node:
@@ -122,7 +182,7 @@ def _rewrite(graph: Graph, update: _Update) -> None:
         view = _OVERWRITTEN_VIEW[scatter.target]
         region = insert(view, (operand, *scatter.args[2:]), scatter.kwargs, _region(scatter))
         insert(aten.copy_.default, (region, scatter.args[1]), {}, _value(region))
-    for number, node in enumerate(update.scatters):
+    for number, node in enumerate(update.steps):
         node.target, node.args, node.kwargs = same_memory, node.args[:1], {}
         if number:
             _erase_with_views(graph, node)
@@ -167,6 +227,11 @@ def _operand(node: Node, number: int = 0) -> Node:
     operand = node.args[number]
     assert isinstance(operand, Node)
     return operand
+
+
+def _operands(node: Node) -> list[Node]:
+    """With repeats."""
+    return [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
 
 
 def _value(node: Node) -> Any:

@@ -158,7 +158,7 @@ class Call:
     origin: Origin
     results: list[tuple[str, Tensor]] = field(default_factory=list)  # each with its subscript in the result
     bindings: dict[str, str] = field(default_factory=dict)  # data-dependent symbols, as Python source
-    overwrites: Tensor | None = None  # the only memory that it changes
+    overwrites: list[Tensor] = field(default_factory=list)  # the only memory that it changes
     mutates: bool = False  # it may change any memory
 
     @cached_property

@@ -175,9 +175,13 @@ class _GraphLowering:
         call = Call(target, args, dict(kwargs), kind, reason, _origin(node))
         self.graph.steps.append(call)
         if node.target in WRITES and args[0].tensor.body is None and not args[0].tensor.opaque:
-            call.overwrites, call.mutates = args[0].tensor, args[0].tensor in self.aliased
+            call.overwrites, call.mutates = [args[0].tensor], args[0].tensor in self.aliased
             return args[0]
-        call.mutates = schema is not None and schema.is_mutable
+        # An event promises other streams that all before it is done, so no kernel may move across one either.
+        synchronises = getattr(target, "namespace", "") == "streams" or call.op == "control_deps"
+        call.overwrites = [self.values[operand].tensor for operand in node.meta.get("overwrites", ())]
+        unseen = not self.aliased.isdisjoint(call.overwrites) or (schema is not None and schema.is_mutable)
+        call.mutates = synchronises or unseen
         result = self._result(call, node.meta.get("val"), "")
         if schema is not None and any(result.alias_info for result in schema.returns):
             self.aliased.update(call.reads, (tensor for _, tensor in call.results))

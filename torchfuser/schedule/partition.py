@@ -43,7 +43,7 @@ class _Partition:
         self.tensors = [step for step in graph.steps if isinstance(step, Tensor) and step in live]
         self.mutated = {tensor.storage for tensor in self.tensors if tensor.destination}
         self.mutated |= {tensor for call in calls if call.mutates for tensor in call.reads}
-        self.mutated |= {call.overwrites for call in calls if call.overwrites}
+        self.mutated |= {tensor for call in calls for tensor in call.overwrites}
 
         self.calls: list[Call | None] = []  # None is a barrier
         self.slot: dict[Tensor, int] = {}
@@ -76,10 +76,10 @@ class _Partition:
                     for tensor in list(self.before)[fenced:]:
                         self.latest.setdefault(tensor, len(calls))
                     fenced = len(self.before)
-                if step.overwrites:
-                    for tensor in readers.pop(step.overwrites, ()):
+                for memory in step.overwrites:
+                    for tensor in readers.pop(memory, ()):
                         self.latest.setdefault(tensor, len(calls))
-                    ready[step.overwrites] = len(calls) + 1
+                    ready[memory] = len(calls) + 1
                 calls.append(step)
                 finish_writes([tensor for tensor in step.reads if tensor in unread])
                 fence = len(calls) if step.mutates or step.bindings else fence
