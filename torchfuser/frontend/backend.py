@@ -34,8 +34,9 @@ def backend(
 ) -> Callable[..., Any]:
     parsed = parse_options(mode, options)
     device = main_device(module)
-    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
-        _say_once(device.type)
+    kind = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
+    if kind != "cuda" and not (kind == "cpu" and interpreting()):
+        _say_once(kind)
         return module.forward
 
     def compile_aten(role: str, aten_module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:

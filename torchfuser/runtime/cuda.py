@@ -37,13 +37,14 @@ def primary_context(index: int) -> Any:
 
 def on_device(index: int, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """`run` with a device current. A thread that has made no CUDA call yet, like autograd's, has no context."""
-    context, make_current = primary_context(index), driver.cuCtxSetCurrent
+    context, current = primary_context(index), driver.cuCtxGetCurrent
     exchange, restore = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
 
     def run_on_device(args: list[Any]) -> Any:
         previous = exchange(index)
         try:
-            make_current(context)
+            if not int(current()[1]):  # one that the user has made current must stay so
+                checked("cuCtxSetCurrent", driver.cuCtxSetCurrent(context))
             return run(args)
         finally:
             restore(previous)
