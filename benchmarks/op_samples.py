@@ -19,6 +19,10 @@ OPS = {info.full_name: info for info in op_db}
 ELEMENTWISE = [name for name, info in OPS.items() if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo)]
 MODULES = {info.name: info for info in module_db}
 
+UNTRACEABLE = {
+    **{name: "jiterator compiles CUDA source, which tracing cannot follow" for name in OPS if "jiterator" in name},
+    **{name: "Dynamo keeps sparse tensors out of graphs" for name in OPS if "sparse" in name},
+}
 # What tracing raises where Python or C++ reads a tensor's values. Dynamo ends the graph before such an op.
 NEEDS_VALUES = (
     fake_tensor.DataDependentOutputException,
@@ -42,6 +46,15 @@ class Sample:
             node.meta["example_value"] = tensor
         graph.output(graph.call_function(self.function, tuple(inputs)))
         return torch.fx.GraphModule({}, graph)
+
+    def column_major(self) -> "Sample":
+        """The same values, with the order of every input's strides reversed."""
+
+        def relaid(tensor: torch.Tensor) -> torch.Tensor:
+            dims = tuple(reversed(range(tensor.dim())))
+            return tensor.detach().permute(dims).contiguous().permute(dims).requires_grad_(tensor.requires_grad)
+
+        return Sample(self.function, list(map(relaid, self.tensors)), f"column-major {self.description}")
 
 
 def _sample(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Sample:

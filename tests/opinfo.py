@@ -4,10 +4,20 @@ import torch
 from torch.testing._comparison import default_tolerances
 from torch.utils._pytree import tree_map_only
 
-from benchmarks.op_samples import NEEDS_VALUES
+from benchmarks.op_samples import NEEDS_VALUES, OPS
 from tests.harness import assert_same, copy_of, observe, recording
 from torchfuser.frontend.backend import backend
 from torchfuser.ir.tensor import Call
+
+UNINITIALISED = {name for name in OPS if "empty" in name}
+# Primitive arithmetic, selection and casts: their values must have eager's bits.
+EXACT = set(
+    """
+    add sub mul div.no_rounding_mode true_divide reciprocal neg abs sign floor ceil trunc round copysign nextafter
+    square where masked_fill clone to bfloat16 half float double cat flip roll repeat tile tril triu
+    __radd__ __rsub__ __rmul__
+    """.split()
+)
 
 
 class NotComparable(Exception):
@@ -56,8 +66,6 @@ def _assert_accurate(sample, got, eager, pointwise):
 
 def check_sample(sample, exact=False, undefined=False, pointwise=False):
     """Compare values, dtypes, strides, aliasing, mutation and gradients. Returns the Record."""
-    if any(t.layout != torch.strided for t in sample.tensors):
-        raise NotComparable("sparse")
     try:
         eager, structure = _observe(sample.function, sample.tensors)
     except (RuntimeError, NotImplementedError) as error:
@@ -69,11 +77,14 @@ def check_sample(sample, exact=False, undefined=False, pointwise=False):
             raise NotComparable("tracing it needs the values of tensors") from error
         got, got_structure = _observe(compiled, sample.tensors)
     assert [(t.dtype, t.shape) for t in got] == [(t.dtype, t.shape) for t in eager]
-    if undefined or _is_random(record):
-        pass
-    elif exact:
-        assert_same((got, None), (eager, None), exact=True)
-    else:
+    if not undefined and not _is_random(record):  # test_random.py checks distributions
         _assert_accurate(sample, got, eager, pointwise)
+        if exact:  # the outputs come first; a broadcast operand's gradient is a sum
+            outputs = len(structure[0])
+            assert_same((got[:outputs], None), (eager[:outputs], None), exact=True)
     assert got_structure == structure, f"aliases and strides: {got_structure}, and eager's {structure}"
     return record
+
+
+def check_op(name, sample, pointwise=False):
+    return check_sample(sample, name in EXACT, name in UNINITIALISED, pointwise)

@@ -7,19 +7,23 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import torchfuser.lowering  # noqa: F401  (fills the registry)
 from torchfuser.lowering.registry import aten, lowering_of
 
 _BORROWED = """
-    _softmax _log_softmax native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit
-    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_with_update
-    _batch_norm_with_update_functional _batch_norm_no_update batch_norm_backward miopen_batch_norm
+    _softmax _log_softmax native_layer_norm native_group_norm batch_norm_backward miopen_batch_norm
     elu hardtanh relu6 log_sigmoid_forward softshrink_backward hardshrink_backward glu rrelu_with_noise_backward
-    special_ndtr frac erfc nan_to_num permute_copy view_copy slice_copy select_copy unbind_copy narrow_copy
+    special_ndtr frac erfc nan_to_num permute_copy slice_copy select_copy unbind_copy narrow_copy
     as_strided_copy masked_scatter_backward tril_indices triu_indices logit trace
     leaky_relu dist ldexp grid_sampler_2d
+""".split()
+
+_BATCH_NORMS = """
+    native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional _native_batch_norm_legit_no_training
+    _batch_norm_with_update _batch_norm_with_update_functional _batch_norm_no_update cudnn_batch_norm
 """.split()
 
 _KEPT_WHOLE = """
@@ -74,6 +78,34 @@ def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> Any:
     return [aten.slice(x, dim, start, start + size) for start, size in zip(starts, sizes)]
 
 
+@decomposes(aten.view_copy.default)
+def view_copy(x: Tensor, shape: Sequence[int]) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format).view(shape)
+
+
+@decomposes(aten.floor_divide.default)
+def floor_divide(a: Tensor, b: Any) -> Tensor:
+    """As traced, the quotient is contiguous. Eager's follows the operands' layout, as their product does."""
+    return aten.copy(a * b, torch.div(a, b, rounding_mode="floor"))
+
+
+def _batch_norm(target: Any) -> Callable[..., Any]:
+    """On the CPU and in cuDNN, the result is contiguous or channels-last. PyTorch's rule keeps any order."""
+    rule = get_decompositions([target])[target]
+
+    def laid_out(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result, *statistics = rule(x, *args, **kwargs)
+        if x.is_cpu or target is aten.cudnn_batch_norm.default:
+            result = result.contiguous(memory_format=suggest_memory_format(x))
+        return result, *statistics
+
+    return laid_out
+
+
+for _target in get_decompositions([getattr(aten, name) for name in _BATCH_NORMS]):
+    decomposes(_target)(_batch_norm(_target))
+
+
 def _keep_mask(x: Tensor, probability: Any) -> Tensor:
     """Drawn in float32: a bfloat16 draw has too few values to give a small probability."""
     return torch.rand_like(x, dtype=torch.promote_types(x.dtype, torch.float32)) < probability
@@ -96,7 +128,7 @@ def bernoulli_with_probability(x: Tensor, p: float | Tensor = 0.5, *, generator:
 
 @decomposes(aten.bernoulli.default)
 def bernoulli(p: Tensor, *, generator: Any = None) -> Any:
-    return NotImplemented if generator is not None else _keep_mask(p, p).to(p.dtype)
+    return NotImplemented if generator is not None else _keep_mask(p, p).to(p.dtype).contiguous()
 
 
 @decomposes(aten.rrelu_with_noise_functional.default)

@@ -283,6 +283,8 @@ def _folded(op: str, args: tuple[Expr, ...], dtype: torch.dtype) -> Expr:
             return below(first.index, args[1].value)
         if isinstance(first, Const) and isinstance(args[1], Const):
             return TRUE if getattr(first.value, f"__{op}__")(args[1].value) else FALSE
+        if op == "lt" and isinstance(first, Position) and args[1] is const(0, first.dtype):
+            return FALSE if below(first.index, 0) is FALSE else Apply(op, args, dtype)  # an arange never wraps
     elif dtype == torch.bool:
         if op == "not" and isinstance(first, Const):
             return FALSE if first.value else TRUE
