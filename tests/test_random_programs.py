@@ -8,8 +8,10 @@ from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 
 from tests.harness import SMALL_GPU, assert_same, copy_of, observe, recording
 from tests.random_programs import programs
+from torchfuser.frontend.explain import plan_call
 from torchfuser.ir.expr import TRUE
 from torchfuser.ir.nest import Lanes
+from torchfuser.runtime.compiler import compile_kernel
 from torchfuser.schedule import compute_at, predicates, registry, segmenter
 
 SHARDS = 20
@@ -38,18 +40,14 @@ def traces_faithfully(program):
     return True
 
 
+def each_program(test, number, examples):
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    seed(number)(settings(max_examples=examples, phases=[Phase.generate], **quiet)(given(programs)(test)))()
+
+
 def fuzz(number, examples):
     launches = []
 
-    @seed(number)
-    @settings(
-        max_examples=examples,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(programs)
     def run(program):
         try:
             launches.append(check_program(program))
@@ -57,8 +55,23 @@ def fuzz(number, examples):
             assume(traces_faithfully(program))
             raise
 
-    run()
+    each_program(run, number, examples)
     return launches
+
+
+def compile_program(program):
+    target = SMALL_GPU if program.small_gpu else None
+    report = plan_call(program.function(), program.calls()[0], dynamic=len(program.sizes) > 1, target=target)
+    return [compile_kernel(kernel.launch.kernel, 90) for kernel in report.kernels]
+
+
+@pytest.mark.quick
+def test_random_programs_compile_for_a_gpu(request, offline):
+    """The interpreter accepts some text that Triton's compiler does not."""
+    compiled = []
+    examples = 500 if request.config.getoption("--exhaustive") else 20
+    each_program(lambda program: compiled.extend(compile_program(program)), 0, examples)
+    assert len(compiled) >= examples and all(kernel.asm["cubin"] for kernel in compiled)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
