@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 from tests.harness import DEVICE
-from torchfuser.ir.index import strides_nest
 
 SIZES = [1, 2, 3, 4, 5, 6, 8, 12, 16, 17, 24, 33, 70, 150, 301]
 DTYPES = ["float32"] * 5 + ["bfloat16", "float16", "float64", "int64", "int32", "int8", "bool"]
@@ -173,7 +172,7 @@ def _program(random):
     inputs[0].dims, inputs[0].order = [0, 1, 2], random.choice([[0, 1, 2], [0, 1, 2], [0, 2, 1], [2, 0, 1]])
     calls = 2 if random.random() < 0.15 else 1
     program = Program(inputs, [_sizes(random) for _ in range(calls)], small_gpu=random.random() < 0.7)
-    values, inexact, used = program.values(), set(), set()
+    values, inexact, used, repeating = program.values(), set(), set(), set()
     wanted = random.randint(2, 10)
     for _ in range(60):
         if len(program.lines) == wanted:
@@ -189,10 +188,8 @@ def _program(random):
             "dtype" in template or (tainted and any(op in template for op in ("max", "min", "abs", "relu")))
         ):
             continue  # their gradients are not continuous
-        if (trains and "//" in template) or (
-            family is MUTATIONS and not strides_nest(values[x].shape, values[x].stride())
-        ):
-            continue  # PyTorch has no derivative for the one, and refuses to trace a write to overlapping elements
+        if (trains and "//" in template) or (family is MUTATIONS and x in repeating):
+            continue  # PyTorch has no derivative for the one, and refuses to trace a write through the other
         rank = max(values[x].dim(), 1)
         fields = {"d": random.randrange(rank), "e": random.randrange(rank), "k": random.randint(1, 3)}
         program.lines.append(
@@ -202,6 +199,7 @@ def _program(random):
             program.lines.pop()
             continue
         values, used = grown, used | operands
+        repeating |= {count} if x in repeating or "unfold" in template or "expand" in template else set()
         inexact |= {count} if tainted or family is INEXACT else set()
     made = range(len(inputs), len(values))
     program.returned = [number for number in made if number not in used or random.random() < 0.15]

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import SMALL_GPU, check, check_accuracy, randn
+from tests.harness import DEVICE, SMALL_GPU, check, check_accuracy, randn, recording
 from torchfuser import CompilerBug, explain
 from torchfuser.frontend.explain import plan_call
 from torchfuser.ir.expr import TRUE, Apply, Load
@@ -82,6 +82,21 @@ def test_cheap_producers_are_copied_into_each_group():
         fn, meta(64, 64, dtype=torch.float32), meta(64, 64, dtype=torch.float32), meta(64, 64, dtype=torch.bool)
     )
     assert [kernel.bytes_moved for kernel in report.kernels] == [64 * 64 * 9] * 2
+
+
+def test_repeated_layers_are_scheduled_once_and_keep_their_own_tensors_and_draws():
+    def fn(x, *weights):
+        for weight in weights:
+            x = (x @ weight).softmax(1)
+        return x
+
+    record = check_accuracy(fn, *(randn(8, 8) for _ in range(5)))
+    assert len(record.launched) == 4 and len(set(record.nests)) == 1
+
+    noisy = lambda x, eye: [F.dropout(x @ eye, 0.5) @ eye, F.dropout(x @ (eye @ eye), 0.5) @ eye]
+    with recording() as record:
+        first, second = torch.compile(noisy, backend="torchfuser")(randn(8, 8), torch.eye(8, device=DEVICE))
+    assert len(set(record.nests)) == 1 and not torch.equal(first == 0, second == 0)
 
 
 def test_views_that_feed_library_calls_launch_nothing():

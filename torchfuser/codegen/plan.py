@@ -9,8 +9,9 @@ from torchfuser.codegen.kernel import Invocation, Kernel, generate
 from torchfuser.codegen.parameters import Assumption
 from torchfuser.ir.expr import Load, Scalar
 from torchfuser.ir.nest import LoopNest
+from torchfuser.ir.node import Node
 from torchfuser.ir.printer import describe_binding
-from torchfuser.ir.tensor import Call, Graph, Origin, Tensor
+from torchfuser.ir.tensor import Call, Graph, HostValue, Origin, Tensor
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.cost import bytes_moved
 from torchfuser.schedule.packing import pack
@@ -100,7 +101,7 @@ class Plan:
 
 def make_plan(graph: Graph, partitioned: Sequence[Group | Call], context: Context) -> Plan:
     """Groups that differ only in their tensors' names, as repeated layers do, are scheduled once."""
-    planned: dict[Any, tuple[list[Tensor], GroupPlan]] = {}
+    planned: dict[Any, tuple[list[Any], GroupPlan]] = {}
     stages: list[GroupPlan | Call] = []
     for step in partitioned:
         if isinstance(step, Call):
@@ -140,33 +141,37 @@ def _plan_group(group: Group, context: Context) -> GroupPlan:
     return GroupPlan(group, segmentation, launches)
 
 
-def _structure(group: Group) -> tuple[Any, list[Tensor]]:
-    """All that scheduling depends on, with tensors numbered in order of appearance; and those tensors."""
-    numbers: dict[Tensor, int] = {}
-    describe = lambda t: (numbers.setdefault(t, len(numbers)), t.dtype, t.shape, t.strides, t.body is None)
+def _structure(group: Group) -> tuple[Any, list[Any]]:
+    """All that scheduling depends on, with tensors and host values numbered in order of appearance; and those."""
+    numbers: dict[Tensor | HostValue, int] = {}
+    named: dict[Node, int] = {}  # nodes with such a name in them; any other can stand for itself
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return numbers.setdefault(value, len(numbers)), value.dtype, value.shape, value.strides, value.body is None
+        if isinstance(value, HostValue):
+            return "host", numbers.setdefault(value, len(numbers))
+        if isinstance(value, Node):
+            return ("node", named[value]) if value in named else value
+        return tuple(map(encode, value)) if isinstance(value, tuple) else value
+
     structure: list[Any] = []
     for tensor in group.tensors:
-        place = {node: number for number, node in enumerate(tensor.nodes)}
-        named: set[Any] = set()  # nodes with a tensor's name in them; any other can stand for itself
         for node in tensor.nodes:
-            source = node.tensor if isinstance(node, Load) else node.source if isinstance(node, Scalar) else None
-            if isinstance(source, Tensor) or not named.isdisjoint(node.operands):
-                named.add(node)
-                fields = [getattr(node, name, None) for name in ("op", "dtype", "over", "extent", "constant", "bound")]
-                fields += [getattr(node, "divisor", None), *(scale for _, scale in getattr(node, "terms", ()))]
-                operands = [place[operand] if operand in named else operand for operand in node.operands]
-                structure.append((type(node), *fields, *operands, isinstance(source, Tensor) and describe(source)))
+            if node not in named and (isinstance(node, Load | Scalar) or not named.keys().isdisjoint(node.operands)):
+                structure.append((type(node), *(encode(getattr(node, name)) for name in type(node).__match_args__)))  # type: ignore[attr-defined]
+                named[node] = len(named)
         target = tensor.destination
-        structure.append((describe(tensor), tensor.body in named or tensor.body, tensor in group.roots))
-        structure.append(target and (describe(target.tensor), target.strides, target.offset))
+        place = target and encode((target.tensor, target.strides, target.offset))
+        structure.append((encode(tensor), encode(tensor.body), place, tensor in group.roots))
     return tuple(structure), list(numbers)
 
 
-def _renamed(model: GroupPlan, group: Group, names: dict[Tensor, Tensor]) -> GroupPlan:
-    def rename(tensor: Any) -> Any:
-        if isinstance(tensor, Tensor) and tensor not in names:
-            names[tensor] = replace(tensor)  # scratch memory of its own
-        return names[tensor] if isinstance(tensor, Tensor) else tensor
+def _renamed(model: GroupPlan, group: Group, names: dict[Any, Any]) -> GroupPlan:
+    def rename(source: Any) -> Any:
+        if isinstance(source, Tensor) and source not in names:
+            names[source] = replace(source)  # scratch memory of its own
+        return names.get(source, source)
 
     launches = []
     for launch in model.launches:

@@ -34,7 +34,10 @@ def _choose(pytorchs_choice: Any, graph: Graph, info: Any, memory_budget: float 
     # Checkpointing and a memory budget are the user's own policy, and higher-order ops have rules of theirs.
     if memory_budget != 1 or any(map(_has_own_policy, graph.nodes)):
         return pytorchs_choice(graph, info, memory_budget=memory_budget)
-    return _Cut(graph, info).saved()
+    cut = _Cut(graph, info)
+    saved = cut.saved()
+    cut.spare_reads(set(saved))
+    return saved
 
 
 def _has_own_policy(node: Node) -> bool:
@@ -133,3 +136,34 @@ class _Cut:
             network, "source", "sink", flow_func=networkx.flow.boykov_kolmogorov
         )
         return [node for node in self.nodes if (number[node], 0) in forward and (number[node], 1) in backward]
+
+    def spare_reads(self, saved: set[Node]) -> None:
+        """Let fused ops recompute a value that is saved for a library call, from one that they read anyway.
+
+        The gradient of relu(batch_norm(x)) needs x, and so need not also read the result of the relu.
+        """
+        fused = [node for node in self.backward if _fuses(node) and not _is_view(node)]
+        read = set().union(*(self._sources(operand, saved) for node in fused for operand in node.all_input_nodes))
+        for node in fused:
+            for operand in node.all_input_nodes:
+                value = operand
+                while value.target is torch.ops.aten.alias.default:
+                    value = value.all_input_nodes[0]
+                if value not in saved or value not in self.feeds_call or self._cost_to_recompute(value) is None:
+                    continue
+                sources = set().union(*(self._sources(source, saved) for source in value.all_input_nodes))
+                large = [source for source in sources if 8 * self.nbytes(source) > self.nbytes(value)]
+                if sources <= saved and len(large) == 1 and large[0] in read and large[0] not in self.feeds_call:
+                    with node.graph.inserting_before(node):
+                        node.replace_input_with(operand, node.graph.node_copy(value))
+
+    def _sources(self, start: Node, saved: set[Node]) -> set[Node]:
+        """Where recomputing a value of the forward pass ends: at what is saved, or cannot be recomputed."""
+        sources, seen, pending = set(), set(), [start] * (start not in self.info.tangents_closure)
+        while pending:
+            seen.add(node := pending.pop())
+            if node in saved or self._cost_to_recompute(node) is None:
+                sources.add(node)
+            else:
+                pending += [operand for operand in node.all_input_nodes if operand not in seen]
+        return sources

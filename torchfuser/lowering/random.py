@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from torchfuser.ir.expr import Apply, Expr, apply, cast, compute_dtype, const, position, where
+from torchfuser.ir.expr import Apply, Expr, Scalar, apply, cast, compute_dtype, position, where
 from torchfuser.ir.index import ZERO, dense_strides, linear
-from torchfuser.ir.tensor import Coordinates, View
+from torchfuser.ir.tensor import Coordinates, HostValue, View
 from torchfuser.lowering.registry import Element, Lowering, Op, Unsupported, aten, lowers, static
 
 _PRECISION = {torch.bfloat16: 8, torch.float16: 11, torch.float32: 24, torch.float64: 53}
@@ -20,8 +20,14 @@ def _words(op: Op) -> Element:
     strides = dense_strides(op.shape, op.layouts[0].strides)
 
     def element(at: Coordinates) -> Expr:
+        # As an argument, the number of the draw leaves repeated layers with equal kernels.
         place = linear(zip(at, strides))
-        counter = (seed.at([ZERO]), const(stream, torch.int32), position(place // 4), position(place % 4))
+        counter = (
+            seed.at([ZERO]),
+            Scalar(HostValue(str(stream)), torch.int32),
+            position(place // 4),
+            position(place % 4),
+        )
         return Apply("random_word", counter, torch.uint32)
 
     return element
