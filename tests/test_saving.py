@@ -49,11 +49,11 @@ def test_what_a_matmul_reads_in_both_passes_is_saved_and_not_written_again():
 
 
 def test_a_gradient_does_not_read_what_it_can_recompute_from_its_other_operands():
-    def fn(x, scale, weight):
-        return F.batch_norm(x, None, None, scale, scale, training=True).relu() @ weight
+    def fn(x, scale, shift, weight):
+        return F.batch_norm(x, None, None, scale, shift, training=True).relu() @ weight
 
     x = randn(64, 32, grad=True)
-    (launch,) = check_accuracy(fn, x, randn(32, grad=True), randn(32, 8, grad=True)).plans[1].launches
+    (launch,) = check_accuracy(fn, x, randn(32, grad=True), randn(32), randn(32, 8, grad=True)).plans[1].launches
     assert launch.bytes_moved < 3.2 * x.nbytes  # the gradient and x in, and the gradient out
 
 

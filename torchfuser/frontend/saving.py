@@ -36,8 +36,8 @@ def _choose(pytorchs_choice: Any, graph: Graph, info: Any, memory_budget: float 
         return pytorchs_choice(graph, info, memory_budget=memory_budget)
     cut = _Cut(graph, info)
     saved = cut.saved()
-    cut.spare_reads(set(saved))
-    return saved
+    cut.spare_reads(saved)
+    return [node for node in graph.nodes if node in saved]
 
 
 def _has_own_policy(node: Node) -> bool:
@@ -108,7 +108,7 @@ class _Cut:
             return None
         return self.nbytes(node) * (2 * BYTE if node in self.feeds_call else 1)
 
-    def saved(self) -> list[Node]:
+    def saved(self) -> set[Node]:
         """A node's (number, 0) on the source's side of the cut means that only the forward pass computes it."""
         number = {node: place for place, node in enumerate(self.nodes)}
         network = networkx.DiGraph()
@@ -135,7 +135,7 @@ class _Cut:
         _, (forward, backward) = networkx.minimum_cut(
             network, "source", "sink", flow_func=networkx.flow.boykov_kolmogorov
         )
-        return [node for node in self.nodes if (number[node], 0) in forward and (number[node], 1) in backward]
+        return {node for node in self.nodes if (number[node], 0) in forward and (number[node], 1) in backward}
 
     def spare_reads(self, saved: set[Node]) -> None:
         """Let fused ops recompute a value that is saved for a library call, from one that they read anyway.
@@ -153,7 +153,9 @@ class _Cut:
                     continue
                 sources = set().union(*(self._sources(source, saved) for source in value.all_input_nodes))
                 large = [source for source in sources if 8 * self.nbytes(source) > self.nbytes(value)]
-                if sources <= saved and len(large) == 1 and large[0] in read and large[0] not in self.feeds_call:
+                at_hand = all(s in saved or (s.op == "placeholder" and s not in self.mutated) for s in sources)
+                if at_hand and len(large) == 1 and large[0] in read and large[0] not in self.feeds_call:
+                    saved |= sources
                     with node.graph.inserting_before(node):
                         node.replace_input_with(operand, node.graph.node_copy(value))
 

@@ -28,10 +28,11 @@ class Seed:
 
     tensor: Tensor
     body: Expr
+    offset: Index  # where each element is stored, which in a scatter depends on other tensors
 
     @cached_property
     def loads(self) -> list[Load]:
-        return nodes_of(Load, [self.body])
+        return nodes_of(Load, [self.body, self.offset])
 
     @cached_property
     def axes(self) -> list[Axis]:
@@ -98,9 +99,8 @@ def fuse(seeds: Sequence[Seed], stored: Collection[Tensor]) -> Fusion:
     for seed in seeds:
         if seed.tensor in stored:
             substitution = placements[seed.tensor].substitution
-            target = seed.tensor.destination or seed.tensor.view
-            offset = Rewriter(dict(substitution))(target.own_offset)
-            stores.append(Store(target.tensor, offset, inline(seed.body, substitution)))
+            offset, value = inline(seed.offset, substitution), inline(seed.body, substitution)
+            stores.append(Store(seed.tensor.storage, offset, value))
     fusion = Fusion(tuple(factors), tuple(stores))
 
     factors, split = _factored(factors, [node for node in fusion.nodes if isinstance(node, Digit)], required=False)

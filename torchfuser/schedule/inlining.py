@@ -30,7 +30,7 @@ class Inliner:
         self.bodies, self.placements = bodies, placements
         self.done: dict[Substitution, dict[Node, Any]] = {}
 
-    def __call__(self, body: Expr, substitution: Substitution = ()) -> Expr:
+    def __call__(self, body: Node, substitution: Substitution = ()) -> Any:
         # A stack of generators stands in for recursion, since a chain of ops may be long.
         stack, value = [self._substitute(body, substitution)], None
         while stack:
@@ -45,7 +45,7 @@ class Inliner:
         assert value is not None
         return value
 
-    def _substitute(self, body: Expr, substitution: Substitution) -> Generator[Load, Any, Expr]:
+    def _substitute(self, body: Node, substitution: Substitution) -> Generator[Load, Any, Any]:
         done = self.done.get(substitution)
         if done is None:
             done = self.done[substitution] = dict(substitution)

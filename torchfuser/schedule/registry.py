@@ -3,7 +3,9 @@
 from typing import Any, Protocol
 
 from torchfuser.ir.expr import Load
+from torchfuser.ir.index import Lookup
 from torchfuser.ir.nest import LoopNest, Tiling
+from torchfuser.ir.node import nodes_of
 from torchfuser.schedule import normalization, pointwise, reduction, row_column, scan
 from torchfuser.schedule.accumulate import accumulate
 from torchfuser.schedule.compute_at import compute_at
@@ -56,7 +58,8 @@ def _check_writes_to_inputs(nests: list[LoopNest]) -> None:
             if store.tensor.body is not None:
                 continue
             loads = [node for node in nest.nodes() if isinstance(node, Load) and node.tensor is store.tensor]
-            read_by_others = loads and store in nest.predicates.shared
+            may_repeat = store in nest.predicates.shared or nodes_of(Lookup, [store.offset])
+            read_by_others = loads and may_repeat
             read_later = any(store.tensor in later.reads for later in nests[number + 1 :])
             if read_by_others or read_later or any(load.offset is not store.offset for load in loads):
                 raise Refusal(f"{store.tensor} would be overwritten while other programs still read it")

@@ -42,7 +42,8 @@ def find_seeds(group: Group, extra: Collection[Tensor] = ()) -> list[Seed]:
         copies[tensor] = inlined
 
     inline = Inliner({t: t.body for t in group.tensors if t not in chosen and t.body is not None}, {})
-    return [Seed(t, inline(t.body)) for t in group.tensors if t in chosen and t.body is not None]
+    seed = lambda t: Seed(t, inline(t.body), inline((t.destination or t.view).own_offset))
+    return [seed(tensor) for tensor in group.tensors if tensor in chosen and tensor.body is not None]
 
 
 def _inlined_copies(tensor: Tensor, copies: dict[Tensor, set[int]], chosen: set[Tensor]) -> set[int]:
