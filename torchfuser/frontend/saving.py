@@ -153,7 +153,7 @@ class _Cut:
                     continue
                 sources = set().union(*(self._sources(source, saved) for source in value.all_input_nodes))
                 large = [source for source in sources if 8 * self.nbytes(source) > self.nbytes(value)]
-                at_hand = all(s in saved or (s.op == "placeholder" and s not in self.mutated) for s in sources)
+                at_hand = self.mutated.isdisjoint(sources) and all(map(self._cost_to_save, sources))
                 if at_hand and len(large) == 1 and large[0] in read and large[0] not in self.feeds_call:
                     saved |= sources
                     with node.graph.inserting_before(node):
@@ -164,7 +164,7 @@ class _Cut:
         sources, seen, pending = set(), set(), [start] * (start not in self.info.tangents_closure)
         while pending:
             seen.add(node := pending.pop())
-            if node in saved or self._cost_to_recompute(node) is None:
+            if node in saved or node.target is operator.getitem or self._cost_to_recompute(node) is None:
                 sources.add(node)
             else:
                 pending += [operand for operand in node.all_input_nodes if operand not in seen]
