@@ -128,8 +128,11 @@ class _GraphLowering:
                 raise Unsupported(f"it uses a tensor on {value.device}")
         if results[0].device != self.graph.device:
             raise Unsupported(f"its result is on {results[0].device}")
-        if any(isinstance(leaf, complex) for leaf in tree_leaves((args, kwargs))):
-            raise Unsupported("kernels do not compute with complex numbers")
+        for leaf in tree_leaves((args, kwargs)):
+            if isinstance(leaf, complex):
+                raise Unsupported("kernels do not compute with complex numbers")
+            if isinstance(leaf, View) and leaf.tensor.opaque:
+                raise Unsupported("one of its operands is known only to the host")
         if not all(self.symbols.knows(size) for r in results for size in r.shape if is_number(size)):
             raise Unsupported("the size of its result depends on data")
 

@@ -3,14 +3,18 @@
 Each is a staged value and a store. They share a kernel when no other program reads what is overwritten.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torchfuser.ir.expr import cast
-from torchfuser.ir.index import dense_strides, strides_nest
+import torch
+
+from torchfuser.ir.expr import Load, cast
+from torchfuser.ir.index import Axis, Index, dense_strides, linear, strides_nest
 from torchfuser.ir.sizes import product
-from torchfuser.ir.tensor import View, coordinates_of
-from torchfuser.lowering.registry import Layout, Op, Unsupported, aten, lowers
+from torchfuser.ir.tensor import Scattered, Tensor, View, coordinates_of
+from torchfuser.lowering.indexing import Indexing, lookup
+from torchfuser.lowering.registry import Layout, Op, Unsupported, aten, canonical_dim, lowers
 
 # The scatters that ATen computes by cloning their first operand, each with the form that does not.
 IN_PLACE: dict[Any, Any] = {
@@ -40,6 +44,53 @@ def same_memory(tensor: Any) -> Any:
 @lowers(aten.copy_.default)
 def copy_into(op: Op, target: View, source: Any, non_blocking: bool = False) -> View:
     return _write(op, target, target, source)
+
+
+@lowers(aten.index_put_.default)
+def index_put_into(op: Op, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False) -> View:
+    if accumulate:
+        raise Unsupported("accumulating scatters stay with ATen, whose order of summation can be made deterministic")
+    return _scatter(op, x, Indexing.of(indices), values, wraps=True)
+
+
+@lowers(aten.index_copy_.default)
+def index_copy_into(op: Op, x: View, dim: int, index: View, source: View) -> View:
+    if not x.shape or len(source.shape) != len(x.shape):
+        raise Unsupported("its operands differ in rank or have no dimensions")
+    index = index if index.shape else View(index.tensor, (1,), (1,), index.offset)
+    return _scatter(op, x, Indexing.of([*[None] * canonical_dim(dim, len(x.shape)), index]), source, wraps=False)
+
+
+def _scatter(op: Op, x: View, indexing: Indexing, values: View, wraps: bool) -> View:
+    chosen, first, shared = indexing.chosen, indexing.first, indexing.shape
+    whole = [dim for dim in range(len(x.shape)) if dim not in chosen]
+    shape = (*(x.shape[dim] for dim in whole[:first]), *shared, *(x.shape[dim] for dim in whole[first:]))
+    strides = (*(x.strides[dim] for dim in whole[:first]), *[0] * len(shared), *(x.strides[d] for d in whole[first:]))
+    at = coordinates_of(shape)[first : first + len(shared)]
+    positions = linear((lookup(op, view, at, x.shape[d], wraps=wraps), x.strides[d]) for d, view in chosen.items())
+    if product(shared) != 1:
+        if torch.are_deterministic_algorithms_enabled():
+            raise Unsupported("ATen can choose deterministically among the values for a repeated index")
+        follows = frozenset().union(*(_followed_axes(view.tensor, view.offset_at(at)) for view in chosen.values()))
+        if any(size != 1 and index.atom not in follows & positions.axes for size, index in zip(shared, at)):
+            raise Unsupported("its indices may repeat along a whole dimension")
+    extra = max(len(values.shape) - len(shape), 0)  # leading dimensions of size 1
+    values = View(values.tensor, values.shape[extra:], values.strides[extra:], values.offset)
+    return _write(op, x, Scattered(x.tensor, shape, strides, x.offset, positions), values)
+
+
+def _followed_axes(tensor: Tensor, offset: Index) -> frozenset[Axis]:
+    """The axes of an offset, or none if the tensor's formula could lose one of them when it is inlined."""
+    pending, seen = [tensor], {tensor}
+    while pending:
+        if (formula := pending.pop()).body is None or formula.reduced_axes:
+            continue
+        if not formula.body.axes.issuperset(formula.kept_axes):
+            return frozenset()
+        operands = {node.tensor for node in formula.nodes if isinstance(node, Load) and node.axes} - seen
+        pending += operands
+        seen |= operands
+    return offset.axes
 
 
 def _write(op: Op, operand: View, target: View, source: Any) -> View:
