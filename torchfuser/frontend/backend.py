@@ -15,6 +15,7 @@ from torchfuser.frontend.foreach import foreach_rules
 from torchfuser.frontend.options import parse_options
 from torchfuser.frontend.pipeline import CompiledGraph, Planner
 from torchfuser.frontend.saving import split_forward_and_backward
+from torchfuser.frontend.upsampling import replace_interpolate
 from torchfuser.ir import target
 from torchfuser.ir.index import strides_nest
 from torchfuser.runtime.program import interpreting
@@ -46,6 +47,7 @@ def backend(
 
 
 def trace(module: GraphModule, example_inputs: Sequence[Any], compile_aten: AtenCompiler) -> Callable[..., Any]:
+    replace_interpolate(module)
     compile_joint = aot_autograd(
         fw_compiler=partial(compile_aten, "forward"),
         bw_compiler=partial(compile_aten, "backward"),

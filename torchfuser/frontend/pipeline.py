@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torchfuser.frontend.checkpointed import unwrap_random_ops
 from torchfuser.frontend.cleanup import clean_up
 from torchfuser.frontend.in_place import write_in_place
 from torchfuser.frontend.options import Options
+from torchfuser.frontend.subgraphs import Subgraph, called_subgraphs
 from torchfuser.ir.target import Example, Target
 from torchfuser.lowering.graph import lower
 from torchfuser.runtime.loader import execute
@@ -35,6 +36,9 @@ class Planner:
         clean_up(module.graph)
         write_in_place(module.graph, saves_tensors=role != "inference")
         self.graph = lower(module, device)
+        self.subgraphs = called_subgraphs(module)
+        if role == "subgraph":  # no guard has seen its arguments
+            self.graph.unchecked = list(self.graph.inputs)
         self.partitioned = partition(self.graph)
         self.dump.partitioned(module, self.partitioned)
 
@@ -64,6 +68,7 @@ class CompiledGraph:
         self.variants: list[_Variant] = []
         self.chosen: dict[tuple[Any, ...], Runnable] = {}
         self.lock = threading.Lock()
+        self.subgraphs = {id(module): Subgraph(module, self._compile_subgraph) for module in planner.subgraphs}
         self.measure = execute(write_measure(planner.graph), {})["measure"]
         if not planner.graph.bindings:
             self._choose(())
@@ -71,6 +76,9 @@ class CompiledGraph:
     def __call__(self, args: list[Any]) -> Any:
         sizes = self.measure(args)
         return (self.chosen.get(sizes) or self._choose(sizes))(args)
+
+    def _compile_subgraph(self, module: GraphModule) -> "CompiledGraph":
+        return CompiledGraph(Planner(module, "subgraph", self.planner.graph.device, self.planner.target), self.options)
 
     def _choose(self, sizes: tuple[Any, ...]) -> Runnable:
         values = dict(zip(self.planner.graph.bindings, sizes))
@@ -88,6 +96,7 @@ class CompiledGraph:
 
     def _variant(self, example: Example) -> _Variant:
         plan, program = self.planner.plan(example)
+        program = replace(program, constants=tuple(self.subgraphs.get(id(c), c) for c in program.constants))
         sources = [[a.source for a in plan.assumptions if a.required is required] for required in (True, False)]
         if example.general:
             sources[1] = ["False"]  # any plan made for these sizes is better
