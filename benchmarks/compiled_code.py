@@ -16,6 +16,7 @@ from torchfuser.schedule.cost import elements_touched
 
 ACCESS = re.compile(r"\b(?:ld|st)\.global[\w.:]*?(?:\.v(\d))?\.[bfsu](\d+)\b")
 PREFETCH = re.compile(r"cp\.async\.c[ag]\.shared\.global.*\], (\w+),")
+TRANSFER = re.compile(r"(tl\.load|tl\.store|\bload\d\w+)\(")
 LOCATION = re.compile(r"\.loc\s+\d+ (\d+) ")
 
 
@@ -62,12 +63,13 @@ def large_access_widths(launch, example, code, least_bytes):
     """The width in bytes of each load and store that moves at least so much."""
     functions = re.split(r"(?m)^(?=def )", launch.kernel.code)
     starts = [sum(text.count("\n") for text in functions[:number]) for number in range(len(functions))]
-    lines = {
-        re.match(r"def (\w+)", text)[1]: [
-            start + number for number, line in enumerate(text.splitlines(), 1) if re.search(r"tl\.(load|store)\(", line)
-        ]
-        for text, start in zip(functions[1:], starts[1:])
-    }
+    lines, helper_widths = {}, {}
+    for text, start in zip(functions[1:], starts[1:]):
+        name, numbered = re.match(r"def (\w+)", text)[1], enumerate(text.splitlines()[1:], start + 2)
+        lines[name] = [(number, found[1]) for number, line in numbered if (found := TRANSFER.search(line))]
+        if name.startswith("load"):  # equal vector loads of several helpers compile to one
+            found = [code.access_bytes[number] for number, _ in lines[name] if number in code.access_bytes]
+            helper_widths[name] = min(found or helper_widths.values())
     owners = re.findall(r"(?m)^ +(section\d+)\(", launch.kernel.code) or [launch.kernel.name]
     widths = []
     for nest, owner in zip(launch.nests, owners, strict=True):
@@ -75,7 +77,7 @@ def large_access_widths(launch, example, code, least_bytes):
         for node in nest.nodes():
             if isinstance(node, Load | Store):
                 # The second transfer of a store is only the edge of a row.
-                first, *_ = [next(remaining) for _ in nest.predicates.transfers[node]]
+                (first, function), *_ = [next(remaining) for _ in nest.predicates.transfers[node]]
                 if elements_touched(node, example) * node.tensor.dtype.itemsize >= least_bytes:
-                    widths.append(code.access_bytes[first])
+                    widths.append(helper_widths.get(function) or code.access_bytes[first])
     return widths

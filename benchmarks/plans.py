@@ -13,7 +13,6 @@ import argparse
 import importlib
 import statistics
 from concurrent.futures import ThreadPoolExecutor
-from math import prod
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -55,7 +54,7 @@ def code_summary(report, capability=90):
     ]
     main, _ = max(launches, key=lambda pair: pair[0].bytes_moved)
     tiling, straight = main.nests[0].tiling, not any(isinstance(s, Loop) for s in main.nests[0].body)
-    per_thread = prod({b.dim: b.block for b in reversed(tiling.bindings)}.values()) / (32 * tiling.warps)
+    per_thread = tiling.tile_elements / (32 * tiling.warps)
     return {
         "narrowest": min(widths, default=16),
         "registers": max(code.registers for code in codes.values()),

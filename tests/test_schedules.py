@@ -114,6 +114,32 @@ def test_gated_activation_is_one_kernel_each_way():
     assert [launch.bytes_moved for launch in record.launches] == [x.nbytes * 3 // 2, x.nbytes * 5 // 2]
 
 
+def swap_pairs(x):
+    even, odd = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack((-odd, even), -1).flatten(-2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, BF16, torch.int8], ids=str)
+@pytest.mark.parametrize(
+    ("fn", "shape"),
+    [
+        (swap_pairs, (91, 96)),
+        (lambda x: x[:, 1::2] - x[:, ::2], (91, 192)),
+        (lambda x: x[:, 3::4] + 1, (91, 384)),
+        (lambda x: x.repeat_interleave(2, 1) + 1, (91, 48)),
+        (lambda x: x.permute(0, 2, 1).contiguous(), (31, 272, 3)),
+    ],
+)
+def test_interleaved_elements_are_loaded_as_vectors(fn, shape, dtype):
+    record = check(fn, randint(-99, 99, *shape).to(dtype), target=SMALL_GPU, exact=True)
+    (nest,) = record.nests
+    assert any(transfer.regrouping for both in nest.predicates.transfers.values() for transfer in both)
+
+
+def test_a_regrouped_load_stays_inside_its_tensor():
+    check(lambda x: x[::2] + 1, randn(8191), target=SMALL_GPU, exact=True)
+
+
 def test_uint8_image():
     def fn(image, mean):
         return ((image.permute(0, 3, 1, 2) / 256 - mean) * 3).to(BF16).contiguous()

@@ -10,8 +10,8 @@ from torchfuser.ir.target import H100
 
 WORKLOADS = workloads.WORKLOADS | more_workloads.WORKLOADS
 
-# Each reads elements that are interleaved with others: three channels of bytes, pairs, and packed nibbles.
-NARROW_ACCESSES = {"pointwise/image_normalize", "language/interleaved_rope", "language/dequantize"}
+# Its backward pass reads a mask of bytes beside 16-bit tensors, eight elements of each per thread.
+NARROW_ACCESSES = {"language/dropout_add_norm_train"}
 
 
 def planned(name, monkeypatch):

@@ -61,6 +61,7 @@ def generate(nests: Sequence[LoopNest], ops: Sequence[str], example: Example) ->
         tensors, numbers, sections, body = _side_by_side(writers, ends)
 
     helpers = [triton_ops.HELPERS[name] for name in sorted(set().union(*(writer.helpers for writer in writers)))]
+    helpers += {name: text for writer in writers for name, text in writer.generated_helpers.items()}.values()
     starts = ["    program = tl.program_id(0)"] * any(re.search(r"\bprogram\b", line) for line in body)
     signature = ", ".join([*tensors.values(), *numbers.values()])
     entry = f"({signature}):\n" + "".join(f"{line}\n" for line in starts + body)

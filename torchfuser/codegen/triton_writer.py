@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from torchfuser.codegen import triton_ops
+from torchfuser.codegen import regrouped_loads, triton_ops
 from torchfuser.codegen.parameters import Parameters
 from torchfuser.ir.expr import TRUE, Apply, Const, Expr, Load, Position, Reduce, Scalar, position
 from torchfuser.ir.index import ZERO, Axis, Index, Lookup
@@ -28,6 +28,7 @@ class TritonWriter(Printer):
         self.parameters = Parameters(nest, example)
         self.wide = self.parameters.index_dtype == torch.int64
         self.helpers: set[str] = set()
+        self.generated_helpers: dict[str, str] = {}
         # An axis of one lane is a scalar, and takes no dimension of the tile.
         self.dims = sorted({binding.dim for binding in self.tiling.bindings if binding.block > 1})
         self.loops_left = [statement for statement in nest.body if isinstance(statement, Loop)]
@@ -133,6 +134,11 @@ class TritonWriter(Printer):
     def _load(self, load: Load) -> Text:
         (transfer,) = self.predicates.transfers[load]
         args = self._address(load, transfer)
+        if regrouping := transfer.regrouping:
+            name = regrouped_loads.helper_name(regrouping, masked=len(args) > 1)
+            self.generated_helpers[name] = regrouped_loads.helper_text(regrouping, masked=len(args) > 1)
+            groups = prod(self._tile(load.axes).values()) // regrouping.lanes
+            return call(name, self.parameters.tensors[load.tensor], self.text[transfer.offset], *args[1:], str(groups))
         if shape := self._spread_shape(load):
             args[0] = f"tl.broadcast_to({args[0]}, {shape})"
         if any(load in loop.body for loop in self.loops_left) and load not in self.nest.body:

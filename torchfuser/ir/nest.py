@@ -181,8 +181,23 @@ class Tiling:
         return {axis: binding for binding in self.bindings for axis in (binding.axis, binding.lanes)}
 
     @property
+    def tile_elements(self) -> int:
+        return product({binding.dim: binding.block for binding in reversed(self.bindings)}.values())
+
+    @property
     def programs(self) -> Size:
         return tidy(product(binding.programs for binding in self.bindings))
+
+
+@dataclass(frozen=True)
+class Regrouping:
+    """Each group of lanes loads whole vectors, and lane n of it takes element n // repeat * step + pick of them."""
+
+    vector: int
+    lanes: int
+    step: int
+    repeat: int
+    pick: int
 
 
 @dataclass(frozen=True)
@@ -191,6 +206,7 @@ class Transfer:
 
     offset: Index
     mask: Expr
+    regrouping: Regrouping | None = None
 
 
 @dataclass(eq=False)

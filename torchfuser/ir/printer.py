@@ -206,7 +206,8 @@ class _NestPrinter(Printer):
     def _transfers(self, access: Load | Store) -> Iterable[tuple[str, str]]:
         for transfer in self.predicates.transfers[access]:
             mask = "" if transfer.mask is TRUE else f" if {self.text[transfer.mask].source}"
-            yield f"{access.tensor}[{self.text[transfer.offset].source}]", mask
+            picked = f" + {transfer.regrouping.pick}, regrouped" if transfer.regrouping else ""
+            yield f"{access.tensor}[{self.text[transfer.offset].source}{picked}]", mask
 
     def store(self, store: Store) -> None:
         shared = ", ".join(binding.axis.name for binding in self.predicates.shared.get(store, ()))

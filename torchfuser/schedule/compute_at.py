@@ -11,7 +11,6 @@ from functools import cache
 from torchfuser.ir.expr import Load, Reduce
 from torchfuser.ir.nest import Carry, Fold, Loop, Predicates, Statement, Store, Tiling, needs
 from torchfuser.ir.node import Node, postorder
-from torchfuser.ir.sizes import product
 
 EARLY_LOAD_BUDGET = 8  # elements per thread, up to which all loads are issued before any reduction
 
@@ -63,8 +62,8 @@ class _Placer:
             if node not in last:
                 stages.setdefault(self.reductions_before[node] - isinstance(node, Reduce), []).append(node)
 
-        per_thread = product(binding.block for binding in self.tiling.bindings) // (32 * self.tiling.warps)
-        early = [n for n in cone if isinstance(n, Load) and not self.reductions_before[n]] * (
+        per_thread = self.tiling.tile_elements // (32 * self.tiling.warps)
+        early: list[Node] = [n for n in cone if isinstance(n, Load) and not self.reductions_before[n]] * (
             per_thread <= EARLY_LOAD_BUDGET
         )
         order: list[Node] = []

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from torchfuser.ir.index import Axis
+from torchfuser.ir.expr import Load
+from torchfuser.ir.index import ZERO, Axis
 from torchfuser.ir.nest import Binding, Store, Tiling
 from torchfuser.ir.sizes import ceil_div, power_of_two_above, product
 from torchfuser.schedule.accesses import Accesses
 from torchfuser.schedule.context import Context, fitting_block
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.inlining import Refusal
+from torchfuser.schedule.regrouping import MOST_STEP
 
 WARPS = 4
 
@@ -23,11 +25,28 @@ class Shape:
 def can_schedule(fusion: Fusion, context: Context) -> Refusal | Shape:
     if fusion.reduced or fusion.scans:
         return Refusal("it has a reduction or a scan")
-    for shape in _shapes(Accesses(fusion, context)):
+    accesses = _channels_unrolled(Accesses(fusion, context))
+    for shape in _shapes(accesses):
         # A result that is smaller than the domain must span whole tile axes, or lanes would write it twice.
-        if all(_spans_whole(store, group) for store in fusion.stores for group in shape.groups.values()):
+        if all(_spans_whole(store, group) for store in accesses.fusion.stores for group in shape.groups.values()):
             return shape
     return Refusal("its results differ in shape in more ways than a tile has axes")
+
+
+def _channels_unrolled(accesses: Accesses) -> Accesses:
+    """A few interleaved channels that are stored as planes need no transposed tile: each becomes a store of its own."""
+    fusion, context = accesses.fusion, accesses.context
+    fast = [access.fast for access in accesses.large if isinstance(access.node, Load) and access.fast]
+    few = next((axis for axis in fast if axis.extent in range(MOST_STEP + 1) and axis is not accesses.order[-1]), None)
+    if (
+        few is None
+        or accesses.nbytes < context.target.bytes_per_launch
+        or any(s.tensor.body is None for s in fusion.stores)
+    ):
+        return accesses
+    others = tuple(factor for factor in fusion.factors if factor is not few)
+    stores = [store for n in range(few.extent) for store in fusion.substitute(others, {few: ZERO + n}).stores]
+    return Accesses(Fusion(others, tuple(dict.fromkeys(stores))), context)
 
 
 def _spans_whole(store: Store, group: list[Axis]) -> bool:

@@ -14,6 +14,7 @@ from torchfuser.ir.nest import Binding, Final, Lanes, Predicates, Store, Tiling,
 from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import tidy
+from torchfuser.schedule.regrouping import regrouping
 
 
 def analyse(tiling: Tiling) -> Predicates:
@@ -102,7 +103,10 @@ class _Analysis:
             self.found.overread.append(load.tensor)
             inside = _before(binding.lanes, (end + (width - 1)) // width * width)
             return (Transfer(offset, self._on_tile(load.axes - {binding.axis}) & inside),)
-        return (Transfer(load.offset, self._on_tile(load.axes) & _guards(load.offset)),)
+        mask = self._on_tile(load.axes) & _guards(load.offset)
+        if load.tensor not in self.written and (regrouped := regrouping(load, self.tiling)):
+            return (Transfer(regrouped[0], mask, regrouped[1]),)
+        return (Transfer(load.offset, mask),)
 
     def _store(self, store: Store) -> tuple[Transfer, ...]:
         covered = store.offset.axes

@@ -1,0 +1,49 @@
+"""Finds loads that step through memory by a few elements, or repeat each, and can still move whole vectors.
+
+Interleaved channels, pairs and upsampled pixels would otherwise be read one element at a time.
+"""
+
+from math import gcd
+from typing import Any
+
+from torchfuser.ir.expr import Load
+from torchfuser.ir.index import Axis, Digit, Index
+from torchfuser.ir.nest import Regrouping, Tiling
+from torchfuser.ir.sizes import Size, divides, less, magnitude, product, tidy
+
+MOST_STEP = 4
+LEAST_PROGRAMS = 64  # in a smaller launch, the longer code costs more than narrow loads do
+
+
+def regrouping(load: Load, tiling: Tiling) -> tuple[Index, Regrouping] | None:
+    """The offset of each lane's group of neighbours, and how to pick from it."""
+    offset, binding = load.offset, tiling.bindings[-1] if tiling.bindings else None
+    if binding is None or binding.window or type(offset.constant) is not int or offset.bounds is None:
+        return None
+    along: list[Any] = [
+        (_divisor(atom, binding.axis), atom, scale) for atom, scale in offset.terms if binding.axis in atom.axes
+    ]
+    if not along or any(type(divisor) is not int for divisor, _, _ in along):
+        return None
+    (repeat, low, step), *higher = sorted(along, key=lambda term: term[0])
+    if type(step) is not int or not 1 <= step <= MOST_STEP or repeat not in (1, 2, 4) or step * repeat == 1:
+        return None
+
+    vector, pick = 16 // load.dtype.itemsize, offset.constant % step
+    found = Regrouping(vector, vector * repeat // gcd(step, repeat), step, repeat, pick)
+    start, tensor = offset - pick, load.tensor
+    aligned = all(
+        divides(vector, size) for size in [start.constant, *(s for atom, s in start.terms if atom is not low)]
+    )
+    whole_groups = divides(found.lanes // repeat, low.extent) and divides(found.lanes, binding.axis.extent)
+    together = all(divisor % found.lanes == 0 for divisor, _, _ in higher) and binding.block >= found.lanes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.strides))
+    inside = less(tidy(offset.bounds[1] - pick + step - 1), tidy(last + 1))
+    large = magnitude(product(b.axis.extent for b in tiling.bindings)) >= LEAST_PROGRAMS * tiling.tile_elements
+    return (start, found) if aligned and whole_groups and together and inside and large else None
+
+
+def _divisor(atom: object, axis: Axis) -> Size | None:
+    if isinstance(atom, Digit) and atom.base.atom is axis and atom.extent is not None:
+        return atom.divisor
+    return 1 if atom is axis else None
