@@ -41,6 +41,23 @@ HELPERS = {
     a, b, c, d = philox(seed, stream, first)
     return tl.reshape(tl.join(tl.join(a, c), tl.join(b, d)), block.shape)
 """,
+    # Adding a large power of two rounds a value to the format's spacing, and leaves its digits in the lowest bits.
+    "to_float8": """def to_float8(x, MANTISSA: tl.constexpr, BIAS: tl.constexpr, OVERFLOW: tl.constexpr):
+    bits = x.to(tl.int32, bitcast=True)
+    exponent = tl.minimum(tl.maximum((bits >> 23) & 255, 128 - BIAS), 160)
+    shifter = (exponent + (23 - MANTISSA)) << 23
+    digits = (tl.abs(x) + shifter.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - shifter
+    code = tl.minimum(((exponent - (128 - BIAS)) << MANTISSA) + tl.minimum(digits, 127), OVERFLOW)
+    return (tl.where(x != x, 127, code) | ((bits >> 24) & 128)).to(tl.uint8)
+""",
+    "from_float8_e4m3fn": """def from_float8_e4m3fn(x):
+    code = x.to(tl.uint16)
+    half = (((code & 128) << 8) | ((code & 127) << 7)).to(tl.float16, bitcast=True)
+    return tl.where((code & 127) == 127, float("nan"), half.to(tl.float32) * 256.0)
+""",
+    "from_float8_e5m2": """def from_float8_e5m2(x):
+    return (x.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
+""",
 }
 
 _FUNCTIONS = {

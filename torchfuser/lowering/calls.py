@@ -21,11 +21,12 @@ _REASONS = {
         r"^((scatter|index)_(add|reduce)_?|(embedding_dense|grid_sampler_.d|_upsample.*|fractional_max.*)_backward)$"
         r"|^_embedding_bag.*backward$|_put_accumulate$|^_?hist"
     ),
-    "it writes at places that come from data": re.compile(r"^(put|masked_scatter)_?$|^max_unpool"),
+    "it writes at places that come from data": re.compile(r"^(put|masked_scatter|embedding_renorm)_?$|^max_unpool"),
     "sorting and selection do not fit a loop nest": re.compile(
         r"^(sort|topk|kthvalue|(nan)?median|mode|_?unique.*|isin|multinomial|randperm)$"
     ),
     "the size of its result depends on data": re.compile(r"^(nonzero|masked_select|bincount|repeat_interleave)$"),
+    "kernels do not compute with complex numbers": re.compile(r"^(complex|polar|_conj_physical)$"),
     "each element needs a loop whose length depends on data": re.compile(
         r"_polynomial_|^(igammac?|special_zeta|gcd|lcm|poisson|binomial|_standard_gamma)$|segment_reduce|^_embedding_bag"
     ),

@@ -1,11 +1,12 @@
 """Ops that move elements without computing: casts, cat, pad, and writes into part of a copy."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
 from torchfuser.ir.expr import TRUE, Expr, below, cast, where, within
 from torchfuser.ir.index import Index, dense_strides, guarded, strides_nest
-from torchfuser.ir.sizes import Size, magnitude, product, tidy
+from torchfuser.ir.sizes import Size, less, magnitude, nonnegative, product, tidy
 from torchfuser.ir.tensor import Coordinates, View
 from torchfuser.lowering.registry import Op, Unsupported, aten, canonical_dim, lowers, prims, replaced, static
 
@@ -77,10 +78,10 @@ def constant_pad(op: Op, x: View, padding: Sequence[Size], value: Any = 0) -> Vi
 
 @lowers(aten.slice_scatter.default)
 def slice_scatter(
-    op: Op, x: View, source: View, dim: int = 0, start: Any = None, _end: Any = None, step: Size = 1
+    op: Op, x: View, source: View, dim: int = 0, start: Any = None, end: Any = None, step: Size = 1
 ) -> View:
     dim = canonical_dim(dim, len(x.shape))
-    first = _slice_start(start or 0, x.shape[dim])
+    first = _slice_start(start or 0, end, step, x.shape[dim], source.shape[dim])
     span = tidy((source.shape[dim] - 1) * step + 1)
 
     def element(at: Coordinates) -> Expr:
@@ -98,7 +99,7 @@ def slice_scatter(
 @lowers(aten.select_scatter.default)
 def select_scatter(op: Op, x: View, source: View, dim: int, index: Size) -> View:
     dim = canonical_dim(dim, len(x.shape))
-    chosen = _slice_start(index, x.shape[dim])
+    chosen = _from_front(index, x.shape[dim])
     return op.result(lambda at: where(within(at[dim] - chosen, 1), _moved(op, source, replaced(at, dim)), x.at(at)))
 
 
@@ -117,11 +118,20 @@ def diagonal_scatter(op: Op, x: View, source: View, offset: int = 0, dim1: int =
     return op.result(element)
 
 
-def _slice_start(start: Size, size: Size) -> Size:
-    if type(start) is int and (start >= 0 or type(size) is int):
-        return start if start >= 0 else max(start + size, 0)
-    if type(start) is not int and start.is_nonnegative:
-        return start
+def _from_front(index: Size, size: Size) -> Size:
+    if not nonnegative(index) and not less(index, 0):
+        raise Unsupported("the sign of its index depends on a dynamic size")
+    return index if nonnegative(index) else tidy(index + size)
+
+
+def _slice_start(start: Size, end: Size | None, step: Size, size: Size, length: Size) -> Size:
+    """A negative start is clamped to the front. Where sizes do not say whether it is, the slice's end places it."""
+    if nonnegative(start) or (less(start, 0) and nonnegative(tidy(start + size))):
+        return _from_front(start, size)
+    if less(start + size, 0):
+        return 0
+    if step == 1 and (end is None or end == sys.maxsize or less(end, 0)):
+        return tidy((size if end in (None, sys.maxsize) else size + end) - length)
     raise Unsupported("where its slice starts depends on a dynamic size")
 
 

@@ -94,6 +94,7 @@ def _put(op: Op, x: View, indexing: Indexing, values: Any, wraps: bool) -> View:
     numbers = _few(product(indexing.shape))
 
     def element(at: Coordinates) -> Expr:
+        at = at or [ZERO]
         others, value = [index for dim, index in enumerate(at) if dim not in indexing.chosen], x.at(at)
         for number in numbers:
             shared = unflatten(ZERO + number, indexing.shape, dense_strides(indexing.shape))
@@ -115,9 +116,8 @@ def index_put(op: Op, x: View, indices: Sequence[View | None], values: View, acc
 
 
 def _put_along(op: Op, x: View, dim: int, indices: View, values: Any, wraps: bool) -> View:
-    if not x.shape:
-        raise Unsupported("its operand has no dimensions")
-    return _put(op, x, Indexing.of([*[None] * canonical_dim(dim, len(x.shape)), _at_least_1d(indices)]), values, wraps)
+    indexing = Indexing.of([*[None] * canonical_dim(dim, len(x.shape)), _at_least_1d(indices)])
+    return _put(op, _at_least_1d(x), indexing, values, wraps)
 
 
 lowers(aten.index_copy.default)(partial(_put_along, wraps=False))
@@ -144,6 +144,11 @@ def scatter(op: Op, x: View, dim: int, indices: View, source: Any, adds: bool = 
         return value
 
     return op.result(element)
+
+
+@lowers(aten.scatter.reduce, aten.scatter.value_reduce)
+def scatter_with_reduction(op: Op, *_args: Any, **_reduction: Any) -> View:
+    raise Unsupported(ACCUMULATES)
 
 
 @lowers(aten.scatter_add.default)

@@ -111,7 +111,7 @@ def mul(op: Op, left: Any, right: Any) -> View:
     return op.result(lambda at: multiply(read_left(left, at), _unrounded(op, right, at)))
 
 
-@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.true_divide.Tensor)
+@lowers(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode, aten.true_divide)
 def div(op: Op, left: Any, right: Any, *, rounding_mode: str | None = None) -> View:
     by_host_scalar = not isinstance(right, View) or right.tensor.device != op.device
 
