@@ -163,6 +163,12 @@ def test_a_returned_alias_of_an_input_inside_its_storage(grad):
     check(fn, randn(6, 8, 6)[..., 3:].permute(1, 2, 0), randn(3, grad=grad), dynamic=True, fallbacks=None)
 
 
+def test_an_input_with_dynamic_strides_is_written_by_kernels():
+    fn = lambda x, y: (x.mul_(2), y[1:].add_(x[1:]).sum(1))
+    inputs = lambda rows, gap: (randn(rows, 40 + gap)[:, :40], randn(2 * rows, 40)[::2])
+    check(fn, *inputs(5, 3), more=[inputs(7, 8)], dynamic=True, rtol=1e-5, atol=1e-5)
+
+
 def test_inputs_that_overlap():
     def fn(x, y):
         x[1:].mul_(2)

@@ -88,7 +88,8 @@ def test_inference_mode():
 
     with torch.inference_mode():
         check(fn, randn(3, 8), randn(3, 8), **CLOSE)
-    check(torch.inference_mode()(lambda x: model(x) * 2), randn(3, 8), **CLOSE)
+    if torch.__version__ >= "2.14":  # before, AOTAutograd cannot trace a change of the mode
+        check(torch.inference_mode()(lambda x: model(x) * 2), randn(3, 8), **CLOSE)
 
 
 def test_graph_breaks_and_hooks():
@@ -422,8 +423,8 @@ def test_calls_from_several_threads():
         return [run(x) for _ in range(3)]
 
     with recording(audit=False) as record:
-        run = compiled(fn, dynamic=True)
-        run(randn(3, 5))
+        run = compiled(fn)  # on torch 2.11, dynamic=True patches a global setting during each call
+        run(randn(2, 4)), run(randn(3, 5))
         inputs = [randn(4, columns) for columns in (40, 41, 100, 300)]
         with ThreadPoolExecutor(4) as pool:
             for x, results in zip(inputs, pool.map(work, inputs)):

@@ -17,7 +17,7 @@ from torchfuser.frontend.pipeline import CompiledGraph, Planner
 from torchfuser.frontend.saving import split_forward_and_backward
 from torchfuser.frontend.upsampling import replace_interpolate
 from torchfuser.ir import target
-from torchfuser.ir.index import strides_nest
+from torchfuser.lowering.symbols import overlaps_as_traced
 from torchfuser.runtime.program import interpreting
 
 log = logging.getLogger("torchfuser")
@@ -57,7 +57,8 @@ def trace(module: GraphModule, example_inputs: Sequence[Any], compile_aten: Aten
         keep_inference_input_mutations=True,
     )
     # A gradient would be copied into its output's strides, and lose the elements that overlap there.
-    overlaps = any(map(_may_overlap, _traced_tensors(module.graph.output_node().all_input_nodes)))
+    outputs = _traced_tensors(module.graph.output_node().all_input_nodes)
+    overlaps = any(output.requires_grad and overlaps_as_traced(output) for output in outputs)
     with torch._functorch.config.patch({"guess_tangent_strides_as_outputs": False} if overlaps else {}):
         return compile_joint(module, example_inputs)
 
@@ -65,13 +66,6 @@ def trace(module: GraphModule, example_inputs: Sequence[Any], compile_aten: Aten
 def _traced_tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:
     values = tree_leaves([node.meta.get("example_value", node.meta.get("val")) for node in nodes])
     return [value for value in values if isinstance(value, torch.Tensor)]
-
-
-def _may_overlap(tensor: Any) -> bool:
-    if not tensor.requires_grad or tensor.layout != torch.strided:
-        return False
-    shape, strides = ([n if type(n) is int else n.node.hint for n in ns] for ns in (tensor.shape, tensor.stride()))
-    return None not in shape + strides and 0 not in shape and not strides_nest(shape, strides)
 
 
 def main_device(module: GraphModule) -> torch.device:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from torchfuser.ir.expr import Load, cast
-from torchfuser.ir.index import Axis, Index, dense_strides, linear, strides_nest
+from torchfuser.ir.index import Axis, Index, dense_strides, linear
 from torchfuser.ir.sizes import product
 from torchfuser.ir.tensor import Scattered, Tensor, View, coordinates_of
 from torchfuser.lowering.indexing import Indexing, lookup
 from torchfuser.lowering.registry import Layout, Op, Unsupported, aten, canonical_dim, lowers
+from torchfuser.lowering.symbols import overlaps_as_traced
 
 # The scatters that ATen computes by cloning their first operand, each with the form that does not.
 IN_PLACE: dict[Any, Any] = {
@@ -94,7 +95,8 @@ def _followed_axes(tensor: Tensor, offset: Index) -> frozenset[Axis]:
 
 
 def _write(op: Op, operand: View, target: View, source: Any) -> View:
-    if operand.tensor.body is not None or not strides_nest(operand.tensor.shape, operand.tensor.strides):
+    # A later call's input may overlap where this one did not. Eager leaves the result of writing it undefined.
+    if operand.tensor.body is not None or overlaps_as_traced(op.node.meta["val"]):
         raise Unsupported("the elements that it writes may overlap in memory")
     if product(target.shape) != 0:
         op.layouts = [Layout(target.dtype, target.shape, dense_strides(target.shape, target.strides))]

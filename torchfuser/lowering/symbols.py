@@ -10,6 +10,7 @@ from torch.utils._sympy.functions import FloorDiv, Max, Mod
 from torch.utils._sympy.printers import PythonPrinter
 
 from torchfuser.errors import CompilerBug
+from torchfuser.ir.index import strides_nest
 from torchfuser.ir.sizes import Size, exact_quotient, product, tidy
 from torchfuser.ir.tensor import HostValue, Shape
 
@@ -19,6 +20,14 @@ def is_number(value: Any) -> bool:
     if isinstance(value, torch.SymInt):
         return not is_nested_int(value)
     return isinstance(value, torch.SymFloat | torch.SymBool)
+
+
+def overlaps_as_traced(tensor: Any) -> bool:
+    """Whether elements may share memory at the sizes of the traced call. Symbolic strides alone seldom tell."""
+    if tensor.layout != torch.strided:
+        return False
+    shape, strides = ([n if type(n) is int else n.node.hint for n in ns] for ns in (tensor.shape, tensor.stride()))
+    return None not in shape + strides and 0 not in shape and not strides_nest(shape, strides)
 
 
 class Symbols:

@@ -63,7 +63,7 @@ class _Placer:
                 stages.setdefault(self.reductions_before[node] - isinstance(node, Reduce), []).append(node)
 
         per_thread = self.tiling.tile_elements // (32 * self.tiling.warps)
-        early: list[Node] = [n for n in cone if isinstance(n, Load) and not self.reductions_before[n]] * (
+        early: Sequence[Node] = [n for n in cone if isinstance(n, Load) and not self.reductions_before[n]] * (
             per_thread <= EARLY_LOAD_BUDGET
         )
         order: list[Node] = []
