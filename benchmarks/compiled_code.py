@@ -39,10 +39,11 @@ def cuobjdump(cubin, flag):
 
 
 def inspect(kernel, capability=90, disassemble=False):
-    compiled = compile_kernel(kernel, capability)
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", cuobjdump(compiled.asm["cubin"], "-res-usage")))
+    listings = {}
+    cubin = compile_kernel(kernel, capability, listings=listings).cubin
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", cuobjdump(cubin, "-res-usage")))
     widths, line, in_asm = {}, 0, False
-    for text in compiled.asm["ptx"].splitlines():
+    for text in listings["ptx"].splitlines():
         if "inline asm" in text:  # locations inside count the lines of the assembly
             in_asm = "begin" in text
         elif not in_asm and (found := LOCATION.search(text)):
@@ -51,10 +52,10 @@ def inspect(kernel, capability=90, disassemble=False):
             widths[line] = max(widths.get(line, 0), int(found[1], 0))
         elif found := ACCESS.search(text):
             widths[line] = max(widths.get(line, 0), int(found[1] or 1) * int(found[2]) // 8)
-    sass = cuobjdump(compiled.asm["cubin"], "-sass") if disassemble else ""
+    sass = cuobjdump(cubin, "-sass") if disassemble else ""
     opcodes = Counter(re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@!?U?P\d+\s+)?([A-Z0-9]+)", sass))
     del opcodes["NOP"]
-    shapes = re.findall(r"convert_layout [^<]*tensor<((?:\d+x)+)", compiled.asm["ttgir"])
+    shapes = re.findall(r"convert_layout [^<]*tensor<((?:\d+x)+)", listings["ttgir"])
     reshuffled = max((prod(map(int, shape[:-1].split("x"))) for shape in shapes), default=0)
     return CompiledCode(int(usage["REG"]), int(usage["STACK"]), widths, opcodes, reshuffled)
 

@@ -13,6 +13,7 @@ import torch
 
 from benchmarks.op_samples import NEEDS_VALUES, OPS, UNTRACEABLE, Sample, op_samples
 from torchfuser.frontend.backend import trace
+from torchfuser.frontend.options import Options
 from torchfuser.frontend.pipeline import Planner
 from torchfuser.ir.target import H100
 from torchfuser.ir.tensor import Call, CallKind
@@ -29,14 +30,14 @@ GENERATED, VIEWS, LIBRARY, FALLBACK, UNTRACED = RANKS = (
 def steps_of(sample: Sample) -> list:
     steps = []
 
-    def lower(role, module, _inputs):
-        steps.extend(Planner(module, role, torch.device("cpu"), H100).partitioned)
+    def lower(role, module):
+        steps.extend(Planner(module, role, torch.device("cpu"), H100, Options()).partitioned)
         never_run = lambda args: None
         never_run._boxed_call = True
         return never_run
 
     with torch._functorch.config.patch(force_non_lazy_backward_lowering=True):
-        trace(sample.graph(), sample.tensors, lower)
+        trace(sample.graph(), sample.tensors, lower, Options())
     return steps
 
 

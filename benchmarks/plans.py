@@ -76,7 +76,11 @@ def causes(report):
                 found.add("a row does not fit in registers, so a second pass reads it again")
             if nest.tiling.style == "grid broadcast":
                 found.add("a row is spread over programs, so the launch that applies its result reads it again")
-    return "; ".join(sorted(found) or dict.fromkeys(report.cuts) or ["values are saved, or overlapping reads repeat"])
+    return "; ".join(
+        sorted(found)
+        or dict.fromkeys(cut.reason for cut in report.cuts)
+        or ["values are saved, or overlapping reads repeat"]
+    )
 
 
 def print_plans(suite, match, compile=False, show=False):

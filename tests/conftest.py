@@ -1,10 +1,15 @@
 import os
+from functools import partialmethod
+from unittest import mock
 
 import pytest
 import torch
-import triton.language  # noqa: F401  (imported before the variable is set, so that kernels can still be compiled)
 
 if not torch.cuda.is_available():
+    # Triton can still compile only if it is imported with this unset, and xdist's workers inherit it.
+    os.environ.pop("TRITON_INTERPRET", None)
+    import triton.compiler.code_generator  # noqa: F401
+
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.harness")
@@ -13,6 +18,7 @@ pytest.register_assert_rewrite("tests.harness")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail at once if there is no CUDA device")
     parser.addoption("--exhaustive", action="store_true", help="run every case of the sweeps, not a seeded slice")
+    parser.addoption("--option", action="append", default=[], help="switch on replay or overlap_launches by default")
 
 
 def pytest_configure(config):
@@ -26,7 +32,12 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_state():
+def _fresh_state(monkeypatch, tmp_path, request):
+    from torchfuser.frontend import options
+
+    if switched_on := dict.fromkeys(request.config.getoption("--option"), True):
+        monkeypatch.setattr(options.Options, "__init__", partialmethod(options.Options.__init__, **switched_on))
+    monkeypatch.setenv("TORCHFUSER_CACHE_DIR", str(tmp_path / "cache"))
     torch.compiler.reset()
     torch.manual_seed(0)
 
@@ -35,3 +46,16 @@ def _fresh_state():
 def offline(monkeypatch):
     """Kernels compile to cubins, even in a process that otherwise interprets them."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture
+def own_registries():
+    """Lowerings and schedulers that a test registers are gone after it."""
+    from torchfuser import extend
+
+    with (
+        mock.patch.dict(extend.LOWERINGS),
+        mock.patch.dict(extend.SCHEDULERS),
+        mock.patch.object(extend, "_registered", []),
+    ):
+        yield

@@ -64,9 +64,12 @@ class Record:
         return [f"{nest.tiling.scheduler}: {nest.tiling.style}" for nest in self.nests]
 
     @property
+    def calls(self):
+        return [step for plan in self.plans for step in plan.steps if isinstance(step, Call)]
+
+    @property
     def fallbacks(self):
-        calls = [step for plan in self.plans for step in plan.steps if isinstance(step, Call)]
-        return [call.op for call in calls if call.kind is CallKind.FALLBACK]
+        return [call.op for call in self.calls if call.kind is CallKind.FALLBACK]
 
 
 def _span_bytes(shape, strides, itemsize):
@@ -138,6 +141,8 @@ def recording(target=None, audit=True):
                 launch(stream, programs, tensors, numbers)
             record.launched.append(kernel)
             record.traffic.append(sites)
+            if DEVICE == "cuda" and torch.cuda.is_current_stream_capturing():
+                return
             for raw in (banded[t.data_ptr()] for t in tensors if t.data_ptr() in banded):
                 assert (raw[:BAND] == POISON).all() and (raw[-BAND:] == POISON).all(), (
                     f"a guard band changed:\n{kernel.code}"
@@ -206,13 +211,24 @@ def assert_same(got, want, exact=False, rtol=None, atol=None):
     assert structure == wanted_structure
 
 
-def check(fn, *args, more=(), target=None, dynamic=None, fallbacks=(), launches=True, fullgraph=True, **tolerance):
+def check(
+    fn,
+    *args,
+    more=(),
+    target=None,
+    dynamic=None,
+    fallbacks=(),
+    launches=True,
+    fullgraph=True,
+    options=None,
+    **tolerance,
+):
     """Compare with eager on `args`, then on each tuple in `more`, gradients included. Returns the Record.
 
     Unless told otherwise, it also asserts that generated kernels ran and that nothing fell back.
     """
     with recording(target) as record:
-        compiled = torch.compile(fn, backend="torchfuser", fullgraph=fullgraph, dynamic=dynamic)
+        compiled = torch.compile(fn, backend="torchfuser", fullgraph=fullgraph, dynamic=dynamic, options=options)
         for call in (args, *more):
             assert_same(observe(compiled, copy_of(call)), observe(fn, copy_of(call)), **tolerance)
     assert not launches or record.launched, "no generated kernel ran"

@@ -87,4 +87,6 @@ def check_sample(sample, exact=False, undefined=False, pointwise=False):
 
 
 def check_op(name, sample, pointwise=False):
-    return check_sample(sample, name in EXACT, name in UNINITIALISED, pointwise)
+    # With an alpha, the CPU's vector loop rounds 16-bit floats once and its tail twice: eager has no one answer.
+    undecided = "'alpha'" in sample.description and any(t.is_cpu and t.dtype.itemsize == 2 for t in sample.tensors)
+    return check_sample(sample, name in EXACT and not undecided, name in UNINITIALISED, pointwise)

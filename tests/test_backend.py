@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -105,4 +106,5 @@ def test_source_lines_and_paths_stay_text(tmp_path):
 
 def test_inductor_is_not_used():
     sources = Path(registry.__file__).parents[1].rglob("*.py")
-    assert not [path for path in sources if "_inductor" in path.read_text()]
+    used = {name for path in sources for name in re.findall(r"_inductor[\w.]*", path.read_text())}
+    assert used == {"_inductor.output_code"}  # the base class that AOTAutograd's cache asks for

@@ -3,7 +3,7 @@
 import ctypes
 import re
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -15,6 +15,7 @@ from cuda.bindings import driver
 from torchfuser import LaunchError
 from torchfuser.codegen.host import write_host_program
 from torchfuser.frontend.explain import plan_call
+from torchfuser.ir.target import H100
 from torchfuser.runtime import compiler, cuda, memory, program
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, every other test uses the real driver")
@@ -36,13 +37,14 @@ class Launch:
 class Driver:
     """Each call first goes to the real bindings, which check its types before they find that there is no driver."""
 
-    CUfunction_attribute = driver.CUfunction_attribute
-
     def __init__(self):
         self.ptx_of, self.modules, self.launches, self.attributes, self.failing = {}, [], [], [], {}
         self.thread = threading.local()
 
     def __getattr__(self, name):
+        if name.startswith("CU"):
+            return getattr(driver, name)
+
         def call(*args):
             with suppress(RuntimeError):
                 getattr(driver, name)(*args)
@@ -87,20 +89,28 @@ class Driver:
         assert not extra
         self.launches.append(Launch(ptx, tuple(dimensions[:3]), tuple(dimensions[3:]), shared_bytes, stream, arguments))
 
+    def _cuLaunchKernelEx(self, config, function, table, extra):
+        dimensions = [getattr(config, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"]
+        self._cuLaunchKernel(function, *dimensions, config.sharedMemBytes, int(config.hStream), table, extra)
+        self.attributes += [(a.id, a.value.programmaticStreamSerializationAllowed) for a in config.attrs]
+
 
 @pytest.fixture
 def gpu(monkeypatch, offline):
     stand_in, real_compile = Driver(), compiler.compile_kernel
 
     def compile_kernel(*args):
-        compiled = real_compile(*args)
-        stand_in.ptx_of[compiled.asm["cubin"]] = compiled.asm["ptx"]
-        return compiled
+        listings = {}
+        binary = real_compile(*args, listings)
+        stand_in.ptx_of[binary.cubin] = listings["ptx"]
+        return binary
 
     monkeypatch.setattr(cuda, "driver", stand_in)
     monkeypatch.setattr(compiler, "compile_kernel", compile_kernel)
     yield stand_in
-    for cached in (compiler.start_compiling, cuda.primary_context, program._launcher):
+    wait(compiler._started.values())
+    compiler._started.clear()
+    for cached in (cuda.primary_context, program._launcher):
         cached.cache_clear()
 
 
@@ -111,7 +121,7 @@ def planned(fn, *args, **settings):
 
 def launcher_of(fn, *args):
     (launch,) = planned(fn, *args).launches
-    return cuda.Launcher(launch.kernel, CAPABILITY)
+    return cuda.Launcher(launch.kernel, CAPABILITY).launch
 
 
 @pytest.fixture
@@ -131,7 +141,9 @@ def linked(gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM + index)
     monkeypatch.setattr(memory, "allocator", lambda device: empty)
-    yield lambda plan: program.link(write_host_program(plan), torch.device("cuda", 1), CAPABILITY)
+    yield lambda plan, overlap=False: program.Linked(
+        write_host_program(plan), torch.device("cuda", 1), H100, overlap
+    ).at({})
     assert state.device == 0
 
 
@@ -150,6 +162,16 @@ def test_a_host_program_passes_what_the_ptx_declares(gpu, linked):
     assert launch.block == (int(re.search(r"\.reqntid (\d+)", launch.ptx)[1]), 1, 1)
 
 
+@pytest.mark.quick
+def test_an_overlapping_launch_waits_before_it_touches_memory(gpu, linked):
+    x = torch.empty(5000)
+    (result,) = linked(planned(lambda x: x + 1, x), overlap=True)([x])
+    (launch,) = gpu.launches
+    assert launch.arguments == [x.data_ptr(), result.data_ptr(), 0, 0] and launch.stream == STREAM + 1
+    assert gpu.attributes == [(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)]
+    assert 0 < launch.ptx.find("griddepcontrol.wait") < launch.ptx.find("ld.global")
+
+
 def test_a_thread_without_a_context_gets_the_primary_one(gpu, linked):
     run = linked(planned(lambda x: x + 1, torch.empty(8)))
 
@@ -158,8 +180,9 @@ def test_a_thread_without_a_context_gets_the_primary_one(gpu, linked):
         run([torch.empty(8)])
         return gpu.thread.context
 
-    with ThreadPoolExecutor(1) as pool:
-        assert list(pool.map(context_after_a_call, [0, 0xABC])) == [PRIMARY_CONTEXT + 1, 0xABC]
+    for before, after in ((0, PRIMARY_CONTEXT + 1), (0xABC, 0xABC)):
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(context_after_a_call, before).result() == after
     assert len(gpu.launches) == 2 and len(gpu.modules) == 1
 
 
@@ -176,7 +199,7 @@ def test_a_misaligned_pointer_gets_a_kernel_of_its_own(gpu):
 def test_an_input_that_is_read_past_its_end_is_aligned_first(gpu):
     shape = (4096, 197)
     launcher, x = launcher_of(lambda x: x.softmax(-1), torch.empty(shape)), torch.empty(4096 * 197 + 1)[1:].view(shape)
-    assert launcher.kernel.overread == (0,)
+    assert launcher.__self__.kernel.overread == (0,)
     launcher(0, 1, (x, torch.empty(shape)), ())
     assert x.data_ptr() % 16 and gpu.launches[0].arguments[0] % 16 == 0
 
@@ -185,7 +208,7 @@ def test_the_widest_launch_fits_the_limit_on_arguments(gpu):
     tensors = [torch.empty(5) for _ in range(300)]
     launch = planned(lambda xs: [x + 1 for x in xs], tensors).launches[0]
     pointers = [torch.empty(5) for _ in launch.kernel.pointers]
-    cuda.Launcher(launch.kernel, CAPABILITY)(0, 1, pointers, ())
+    cuda.Launcher(launch.kernel, CAPABILITY).launch(0, 1, pointers, ())
     assert gpu.launches[0].arguments == [*(tensor.data_ptr() for tensor in pointers), 0, 0]
     assert 2048 < 8 * len(gpu.launches[0].arguments) <= 4096
 
@@ -196,8 +219,8 @@ def test_an_empty_grid_launches_nothing(gpu):
 
 
 def test_much_shared_memory_is_asked_for(gpu, monkeypatch):
-    real_binary = compiler._binary
-    monkeypatch.setattr(compiler, "_binary", lambda *args: replace(real_binary(*args), shared_bytes=100_000))
+    real_binary = compiler.compile_kernel
+    monkeypatch.setattr(compiler, "compile_kernel", lambda *args: replace(real_binary(*args), shared_bytes=100_000))
     launcher_of(lambda x: x + 1, torch.empty(8))(0, 1, (torch.empty(8), torch.empty(8)), ())
     assert gpu.attributes == [(driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, 100_000)]
     assert gpu.launches[0].shared_bytes == 100_000

@@ -25,7 +25,7 @@ def test_report(device):
     assert sort.op.startswith("aten.sort") and "sorting" in sort.reason and "test_explain.py" in sort.line
     text = str(report)
     assert (torch.cuda.get_device_name() if DEVICE == "cuda" else "H100") in text
-    assert all(word in text for word in (report.kernels[0].name, "aten.mm.default", sort.reason))
+    assert all(word in text for word in ("nll_loss_backward", "2x mm", sort.reason, sort.advice))
 
 
 def test_no_backward_pass_without_grad():

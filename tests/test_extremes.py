@@ -9,9 +9,10 @@ from torch.fx import Graph, GraphModule
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from tests.harness import DEVICE, check, randn, recording
+from torchfuser.frontend.compiled import compile_graph
 from torchfuser.frontend.explain import plan_call
 from torchfuser.frontend.options import Options
-from torchfuser.frontend.pipeline import CompiledGraph, Planner
+from torchfuser.frontend.pipeline import Planner
 from torchfuser.ir.target import target_for
 from torchfuser.runtime import interpreter
 from torchfuser.runtime.compiler import compile_kernel
@@ -85,7 +86,7 @@ def test_huge_plans_compile_with_wide_indices(fn, shape, offline):
     (plan,) = plan_call(fn, [torch.empty(shape, dtype=torch.bfloat16, device="meta")]).plans
     assert "int64" in plan.launches[0].kernel.code
     for launch in plan.launches:
-        assert launch.invocation.programs < 2**31 and compile_kernel(launch.kernel, 90).asm["cubin"]
+        assert launch.invocation.programs < 2**31 and compile_kernel(launch.kernel, 90).cubin
 
 
 def test_more_programs_than_a_second_grid_axis_has():
@@ -141,7 +142,7 @@ def test_a_chain_of_ten_thousand_ops(every):
         want = module(x)
         with recording(audit=False) as record:
             started = time.process_time()
-            run = CompiledGraph(Planner(module, "inference", x.device, target_for(x.device)), Options())
+            run = compile_graph(Planner(module, "inference", x.device, target_for(x.device), Options()))
             seconds.append(time.process_time() - started)
             torch.testing.assert_close(run([x]), want)
     print(f"\n{len(record.launched)} launches; planned in {seconds[0]:.1f} s and {seconds[1]:.1f} s")

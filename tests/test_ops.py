@@ -286,4 +286,12 @@ def test_every_primitive_compiles_for_a_gpu(dtype, offline):
     assert report.kernels and not report.fallbacks
     capabilities = [90, 80] if dtype in FLOAT8S else [90]  # sm_80 has no 8-bit floats of its own
     for kernel, capability in itertools.product(report.kernels, capabilities):
-        assert compile_kernel(kernel.launch.kernel, capability).asm["cubin"]
+        assert compile_kernel(kernel.launch.kernel, capability).cubin
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float32], ids=str)
+def test_the_ends_of_linspace_are_rounded_to_its_dtype_first(dtype):
+    def fn(x):
+        return [space(4.3, -3, 50, dtype=dtype, device=x.device) * x for space in (torch.linspace, torch.logspace)]
+
+    assert bool(check(fn, randn(50), fallbacks=None, rtol=1e-5, atol=1e-5).fallbacks) == (dtype != torch.float32)

@@ -139,4 +139,4 @@ def test_scalars_on_the_cpu_are_arguments_of_a_gpu_kernel(offline):
     assert all(tensor.device.type == "cuda" for tensor in launch.invocation.tensors)
     assert [number.source.device.type for number in launch.invocation.numbers] == ["cpu", "cpu"]
     assert write_host_program(plan).source.count(".item()") == 2
-    assert compile_kernel(launch.kernel, 90).asm["cubin"]
+    assert compile_kernel(launch.kernel, 90).cubin

@@ -71,7 +71,7 @@ def test_random_programs_compile_for_a_gpu(request, offline):
     compiled = []
     examples = 500 if request.config.getoption("--exhaustive") else 20
     each_program(lambda program: compiled.extend(compile_program(program)), 0, examples)
-    assert len(compiled) >= examples and all(kernel.asm["cubin"] for kernel in compiled)
+    assert len(compiled) >= examples and all(kernel.cubin for kernel in compiled)
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))
@@ -118,7 +118,7 @@ def segments_run_in_reverse(monkeypatch):
 
 
 def inputs_are_overwritten_while_read(monkeypatch):
-    monkeypatch.setattr(registry, "_check_writes_to_inputs", lambda nests: None)
+    monkeypatch.setattr(registry, "check_writes_to_inputs", lambda nests: None)
 
 
 FAULTS = [

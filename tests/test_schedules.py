@@ -260,13 +260,19 @@ def test_reductions_that_group_one_tensor_differently(dynamic):
     check_accuracy(fn, randn(4, 12), dynamic=dynamic)
 
 
-@DTYPES
-@pytest.mark.parametrize("length", [96, 160])
+@pytest.mark.parametrize(
+    ("length", "dtype"), [(96, torch.float32), (160, torch.float32), (96, torch.bfloat16), (192, torch.bfloat16)]
+)
 def test_a_row_that_is_no_power_of_two_is_held_in_chunks(length, dtype):
     def fn(x, w):
         return F.layer_norm(x, w.shape, w), (x * w).softmax(1), x.argmax(1)
 
     took(check_accuracy(fn, randn(21, length, dtype=dtype), randn(length, dtype=dtype), target=SMALL_GPU), "chunks")
+
+
+def test_rows_shorter_than_a_vector_share_an_aligned_window():
+    fn = lambda x: (torch.cat([x, x], 1), x[::2].float().mean(2, keepdim=True))
+    took(check(fn, randint(0, 9, 70, 1, 1, dtype=torch.int32), target=SMALL_GPU), "2-D tiles")
 
 
 def test_a_norm_before_a_rotary_embedding_reads_each_half_once():

@@ -100,7 +100,7 @@ def test_host_program():
 import math
 import torch
 
-Op0_aten_mm = torch.ops.aten.mm.default
+Op0_mm = torch._VF.mm
 
 
 def run(Args):
@@ -110,8 +110,8 @@ def run(Args):
     relu = Empty((4096, 512), (512, 1), torch.bfloat16)
     fused_relu_84d2d7(Stream, 1024, (arg0_1, relu), ())
     del arg0_1
-    mm = Op0_aten_mm(relu, View(arg1_1, (512, 1024), (1, 512), 0))
-    mm = Traced(mm, (4096, 1024), (1024, 1), torch.bfloat16, 'aten.mm.default')
+    mm = Empty((4096, 1024), (1024, 1), torch.bfloat16)
+    Op0_mm(relu, View(arg1_1, (512, 1024), (1, 512), 0), out=mm)
     del relu, arg1_1
     partials = Empty((512,), (1,), torch.float32)
     fused_sum_8dd357(Stream, 512, (mm, partials), ())

@@ -30,7 +30,7 @@ def test_workload_compiles_well(name, monkeypatch, offline):
     for launch, example in plans.launches_of(report):
         assert launch.bytes_moved <= plans.LARGE or example.estimate(launch.invocation.programs) >= H100.sms
         for capability in (80, 100):
-            assert compiled_code.compile_kernel(launch.kernel, capability).asm["cubin"]
+            assert compiled_code.compile_kernel(launch.kernel, capability).cubin
 
 
 @pytest.mark.parametrize("suite", [workloads, more_workloads])

@@ -8,21 +8,32 @@ from torchfuser.errors import (
     CompilerBug,
     DumpError,
     IndexOutOfRange,
+    KernelMismatch,
     LaunchError,
+    NeedsGpu,
     OptionError,
+    RegistrationError,
     TorchfuserError,
     WrongFakeResult,
 )
+from torchfuser.extend import register_lowering, register_scheduler
 from torchfuser.frontend.explain import explain
+from torchfuser.frontend.profile import profile
 
 __all__ = [
     "CompilerBug",
     "DumpError",
     "IndexOutOfRange",
+    "KernelMismatch",
     "LaunchError",
+    "NeedsGpu",
     "OptionError",
+    "RegistrationError",
     "Report",
     "TorchfuserError",
     "WrongFakeResult",
     "explain",
+    "profile",
+    "register_lowering",
+    "register_scheduler",
 ]

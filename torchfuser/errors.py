@@ -1,12 +1,24 @@
 """The errors that torchfuser raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TorchfuserError(RuntimeError):
     """Base of every error below."""
 
+    line = ""  # the user's, as "file:number: text", where one is to blame
+
+    def __str__(self) -> str:
+        return super().__str__() + f"\n  at {self.line}" * bool(self.line)
+
 
 class OptionError(TorchfuserError, ValueError):
-    """An unknown mode or option, or a value of the wrong type."""
+    """An unknown mode or option, or a setting with a wrong value."""
+
+
+class RegistrationError(TorchfuserError, ValueError):
+    """A lowering or scheduler cannot be registered as given."""
 
 
 class DumpError(TorchfuserError):
@@ -14,7 +26,7 @@ class DumpError(TorchfuserError):
 
 
 class CompilerBug(TorchfuserError):
-    """torchfuser broke one of its own invariants. Never caught to run eager instead."""
+    """torchfuser, or a registered extension, broke an invariant. Never caught to run eager instead."""
 
 
 class LaunchError(TorchfuserError):
@@ -27,3 +39,25 @@ class IndexOutOfRange(TorchfuserError, IndexError):
 
 class WrongFakeResult(TorchfuserError):
     """An op returned another shape or dtype than its fake implementation promised."""
+
+
+class KernelMismatch(TorchfuserError):
+    """Under TORCHFUSER_CHECK, a kernel's result differs from ATen's."""
+
+
+class NeedsGpu(TorchfuserError):
+    """Times were asked for where no kernel runs on a GPU."""
+
+
+@contextmanager
+def compiling(what: str, line: str) -> Iterator[None]:
+    """Whatever goes wrong inside gets a name and the user's line."""
+    try:
+        yield
+    except TorchfuserError as error:
+        error.line = error.line or line
+        raise
+    except Exception as error:
+        bug = CompilerBug(f"{what} failed with {error!r}")
+        bug.line = line
+        raise bug from error

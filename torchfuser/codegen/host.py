@@ -7,17 +7,19 @@ import math
 import re
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
-from torch.utils._pytree import tree_leaves
 
+from torchfuser.codegen.buffers import Buffers
+from torchfuser.codegen.capturable import Capturable, capturable
 from torchfuser.codegen.kernel import Kernel
 from torchfuser.codegen.plan import Launch, Plan, comment
 from torchfuser.ir.sizes import size_text
-from torchfuser.ir.tensor import Call, CallKind, Graph, HostValue, Tensor, View
+from torchfuser.ir.tensor import Call, CallKind, Graph, HostValue, Library, Tensor, View
 
 _PRELUDE = """\
 # The runtime provides Empty, View, Span, Traced, CurrentStream, Constants and the kernels.
@@ -31,10 +33,13 @@ class HostProgram:
     source: str
     kernels: tuple[Kernel, ...]
     constants: tuple[Any, ...]  # arguments that have no source text: tensors, subgraphs
+    user_lines: Mapping[int, str] = field(default_factory=dict)  # by the number of a line of the source
+    capturable: Capturable | str | None = None
 
 
-def write_host_program(plan: Plan) -> HostProgram:
-    return _HostWriter(plan).write()
+def write_host_program(plan: Plan, checked: bool = False) -> HostProgram:
+    """In a `checked` program, each launch goes through `Checked(its number, its kernel, locals())`."""
+    return _HostWriter(plan, checked).write()
 
 
 def write_measure(graph: Graph) -> str:
@@ -54,27 +59,23 @@ def _tuple(items: list[str]) -> str:
 
 
 class _HostWriter:
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.graph = plan, plan.graph
+    def __init__(self, plan: Plan, checked: bool) -> None:
+        self.plan, self.graph, self.buffers = plan, plan.graph, Buffers(plan)
+        self.checked = {id(launch): number for number, launch in enumerate(plan.launches) if checked}
         self.lines: list[str] = []
         self.constants: list[Any] = []
         self.functions: dict[str, str] = {}
         self.names: dict[Tensor, str] = {tensor: tensor.name for tensor in self.graph.inputs}  # those that exist
         self.scratch: Counter[str] = Counter()
-
-        self.last_use: dict[Tensor, int] = {t: n for n, step in enumerate(plan.steps) for t in step.reads}
-        self.last_use |= dict.fromkeys(self.graph.returned, len(plan.steps))
+        self.taken: list[Tensor] = []  # whose memory has a new name since the step began
+        self.user_lines: dict[int, str] = {}
+        self.last_use, self.donors = self.buffers.last_use, set(self.buffers.donor.values())
         # Tensors whose strides something here depends on. A backward pass depends on those of outputs.
-        calls = [step for step in plan.steps if isinstance(step, Call)]
-        views = [
-            leaf
-            for leaf in tree_leaves([(c.args, c.kwargs) for c in calls] + self.graph.outputs)
-            if isinstance(leaf, View)
-        ]
-        # AOTAutograd rebuilds views of these from traced offsets, so each must start where it was traced to.
-        self.exposed = {view.tensor for view in views}
-        self.addressed = {t for launch in plan.launches for t in launch.invocation.tensors}
-        self.addressed |= {view.tensor for view in views if view != view.tensor.view}
+        self.addressed = {t for launch in plan.launches for t in launch.invocation.tensors} | self.donors
+        # Kernels and views need only a tensor's address. These need its layout too.
+        self.whole = {view.tensor for view in self.buffers.views if view is view.tensor.view} | self.buffers.provided
+        self.layouts: dict[Tensor, str] = {}  # of the tensors that have kept a donor's
+        self.addressed |= {view.tensor for view in self.buffers.views if view != view.tensor.view}
 
     def write(self) -> HostProgram:
         graph, steps = self.graph, self.plan.steps
@@ -89,20 +90,26 @@ class _HostWriter:
         self._free([tensor for tensor in graph.inputs if tensor not in self.last_use and tensor.shape])
 
         for number, step in enumerate(steps):
+            first = len(self.lines)
             if isinstance(step, Launch):
                 self._launch(step)
             else:
                 self._call(step)
-            self._free(
-                [t for t in dict.fromkeys(step.reads) if self.last_use[t] == number and t not in graph.constants]
-            )
+            self.user_lines |= dict.fromkeys(range(first, len(self.lines)), step.origin.line)
+            dead = [t for t in dict.fromkeys(step.reads) if self.last_use[t] == number and t not in graph.constants]
+            self._free([tensor for tensor in dead if tensor not in self.donors] + self.taken)
+            self.taken = []
         self.lines.append(f"return {self._text(graph.outputs)}")
 
         modules = sorted({path.split(".")[0] for path in self.functions} - {"torch", "math"})
         prelude = _PRELUDE + "".join(f"import {module}\n" for module in modules)
         prelude += "\n" * bool(self.functions) + "".join(f"{name} = {path}\n" for path, name in self.functions.items())
         kernels = tuple(dict.fromkeys(launch.kernel for launch in self.plan.launches))
-        return HostProgram(_function("run", self.lines, prelude), kernels, tuple(self.constants))
+        source = _function("run", self.lines, prelude)
+        start = source.count("\n") - len(self.lines) + 1
+        user_lines = {start + number: line for number, line in self.user_lines.items()}
+        facts = capturable(self.plan, self.buffers.peak_bytes)
+        return HostProgram(source, kernels, tuple(self.constants), user_lines, facts)
 
     def _free(self, tensors: list[Tensor]) -> None:
         if tensors:
@@ -117,7 +124,13 @@ class _HostWriter:
             self.scratch[tensor.name] += 1
             self.names[tensor] = tensor.name + f"__{self.scratch[tensor.name]}" * (self.scratch[tensor.name] > 1)
             memory = f"Empty({self._layout(tensor)}, {tensor.dtype})"
-            if tensor.start != 0 and tensor in self.exposed:
+            if donor := self.buffers.donor.get(tensor):
+                memory = self.names[donor]
+                self.layouts[tensor] = self.layouts.get(donor, self._layout(donor))
+                if (tensor in self.whole or self.checked) and self.layouts.pop(tensor) != self._layout(tensor):
+                    memory = f"View({memory}, {self._layout(tensor)}, 0)"
+                self.taken.append(donor)
+            elif tensor in self.buffers.displaced:
                 start = size_text(tensor.start)
                 room = f"Empty(({start} + Span({self._layout(tensor)}),), (1,), {tensor.dtype})"
                 memory = f"View({room}, {self._layout(tensor)}, {start})"
@@ -135,7 +148,10 @@ class _HostWriter:
         tensors = _tuple([self._name(tensor) for tensor in invocation.tensors])
         sources = [number.source for number in invocation.numbers]
         numbers = _tuple([f"{self._name(s)}.item()" if isinstance(s, Tensor) else self._text(s) for s in sources])
-        self.lines.append(f"{launch.kernel.name}(Stream, {size_text(invocation.programs)}, {tensors}, {numbers})")
+        kernel = launch.kernel.name
+        if self.checked:
+            kernel = f"Checked({self.checked[id(launch)]}, {kernel}, locals())"
+        self.lines.append(f"{kernel}(Stream, {size_text(invocation.programs)}, {tensors}, {numbers})")
 
     def _call(self, call: Call) -> None:
         args = [self._text(arg) for arg in call.args]
@@ -143,7 +159,12 @@ class _HostWriter:
         args += [f"{k}={self._text(v)}" for k, v in call.kwargs.items()] if named else [f"**{self._text(call.kwargs)}"]
         if call.kind is CallKind.FALLBACK:
             self.lines.append(comment(f"fallback: {call.reason}").rstrip())
-        expression, name = f"{self._function(call.target)}({', '.join(args)})", call.origin.node
+        function, name = self._function(call.target, call.library), call.origin.node
+        if call.results and (result := call.results[0][1]) in self.buffers.provided:
+            args.append(f"out={self._name(result)}")
+            self.lines.append(f"{function}({', '.join(args)})")
+            return
+        expression = f"{function}({', '.join(args)})"
 
         mentioned = set(re.findall(r"\w+", " ".join(call.bindings.values())))
         results = [(path, t) for path, t in call.results if t in self.last_use or t.name in mentioned]
@@ -155,9 +176,11 @@ class _HostWriter:
         for _, tensor in results:
             self._conform(tensor, call.op)
 
-    def _function(self, target: Any) -> str:
+    def _function(self, target: Any, library: Library | None = None) -> str:
         name, module = getattr(target, "__name__", ""), getattr(target, "__module__", "")
-        if isinstance(target, torch._ops.OpOverload) and all(part.isidentifier() for part in str(target).split(".")):
+        if library and target._overloadname == "default" and hasattr(torch._VF, target._opname):
+            path = f"torch._VF.{target._opname}"  # microseconds faster than torch.ops
+        elif isinstance(target, torch._ops.OpOverload) and all(part.isidentifier() for part in str(target).split(".")):
             path = f"torch.ops.{target}"
         elif (
             isinstance(target, torch._ops.HigherOrderOperator) and getattr(torch.ops.higher_order, name, None) is target
@@ -167,7 +190,7 @@ class _HostWriter:
             path = f"{module}.{name}"
         else:
             return self._constant(target)
-        alias = "_".join(path.removeprefix("torch.ops.").removesuffix(".default").split("."))
+        alias = "_".join(path.removeprefix("torch.ops.").removeprefix("torch._VF.").removesuffix(".default").split("."))
         return self.functions.setdefault(path, f"Op{len(self.functions)}_{alias}")
 
     def _constant(self, value: Any) -> str:

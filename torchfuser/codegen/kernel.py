@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 import torch
@@ -35,6 +35,7 @@ class Kernel:
     numbers: tuple[tuple[torch.dtype, int], ...]  # each with a factor that it is known to have
     warps: int
     overread: tuple[int, ...]  # the pointers that are read up to the next 16-byte boundary
+    overlaps: bool = False  # it waits for the kernel ahead of it by itself
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,12 @@ def generate(nests: Sequence[LoopNest], ops: Sequence[str], example: Example) ->
     kernel = Kernel(name, code, *types, warps, tuple(n for n, tensor in enumerate(tensors) if tensor in overread))
     assumptions = tuple(dict.fromkeys(a for writer in writers for a in writer.parameters.assumptions))
     return Invocation(kernel, tuple(tensors), tuple(numbers), ends[-1], assumptions)
+
+
+def overlapping(kernel: Kernel) -> Kernel:
+    """For programmatic dependent launch. It touches no memory before it has waited, so any order stays right."""
+    waits = r"\g<0>    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
+    return replace(kernel, code=re.sub(rf"(?m)^def {kernel.name}\(.*\n", waits, kernel.code), overlaps=True)
 
 
 def _telling(ops: Sequence[str]) -> list[str]:

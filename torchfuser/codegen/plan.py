@@ -1,5 +1,6 @@
 """The execution plan of a graph at one class of sizes: launches and calls, in order."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -7,13 +8,17 @@ from typing import Any
 
 from torchfuser.codegen.kernel import Invocation, Kernel, generate
 from torchfuser.codegen.parameters import Assumption
-from torchfuser.ir.expr import Load, Scalar
+from torchfuser.errors import compiling
+from torchfuser.ir.expr import Apply, Load, Scalar
 from torchfuser.ir.nest import LoopNest
 from torchfuser.ir.node import Node
 from torchfuser.ir.printer import describe_binding
+from torchfuser.ir.sizes import magnitude, product
 from torchfuser.ir.tensor import Call, Graph, HostValue, Origin, Tensor
+from torchfuser.progress import progress
 from torchfuser.schedule.context import Context
-from torchfuser.schedule.cost import bytes_moved
+from torchfuser.schedule.cost import bytes_moved, instructions
+from torchfuser.schedule.overwriting import overwritable
 from torchfuser.schedule.packing import pack
 from torchfuser.schedule.partition import Group
 from torchfuser.schedule.segmenter import Segmentation, segment
@@ -28,6 +33,7 @@ class Launch:
     computes: Sequence[Tensor]  # stored or not
     writes: Sequence[Tensor]
     bytes_moved: int
+    overwritable: Sequence[tuple[int, int]]  # the positions of a result and an operand that may be one buffer
 
     @property
     def kernel(self) -> Kernel:
@@ -44,8 +50,12 @@ class Launch:
         return "+".join(dict.fromkeys(nest.tiling.scheduler for nest in self.nests))
 
     @property
+    def origin(self) -> Origin:
+        return next((origin for origin in self.origins if origin.line), self.origins[0])
+
+    @cached_property
     def origins(self) -> list[Origin]:
-        return list(dict.fromkeys(tensor.origin for tensor in self.computes))
+        return origins_of(self.computes)
 
     @property
     def source(self) -> str:
@@ -60,16 +70,29 @@ class Launch:
         return "".join(map(comment, header)) + self.kernel.code
 
 
+def origins_of(tensors: Sequence[Tensor]) -> list[Origin]:
+    """One for each op on each of the user's lines, those with the most work first."""
+    work: Counter[Origin] = Counter()
+    for tensor in tensors:
+        volume = magnitude(product([*tensor.shape, *(axis.extent for axis in tensor.reduced_axes)]))
+        arithmetic = sum(instructions(node) for node in tensor.nodes if isinstance(node, Apply) and node.op != "cast")
+        work[replace(tensor.origin, node="")] += volume * (1 + 4 * arithmetic + 16 * bool(tensor.reduced_axes))
+    return [origin for origin, _ in work.most_common()] or [Origin()]
+
+
 def _at_most(lines: Any) -> list[str]:
     lines = list(dict.fromkeys(lines))
     hidden = len(lines) - MOST_HEADER_LINES
     return lines[:MOST_HEADER_LINES] + [f"and {hidden} more"] * (hidden > 0)
 
 
+def printable(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
 def comment(text: str) -> str:
     """Users' text as one line of comment, which no line break or encoding declaration in it can escape."""
-    printable = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-    return "# " + printable.replace("coding:", "coding :").replace("coding=", "coding =") + "\n"
+    return "# " + printable(text).replace("coding:", "coding :").replace("coding=", "coding =") + "\n"
 
 
 @dataclass
@@ -85,10 +108,7 @@ class Plan:
     graph: Graph
     context: Context
     stages: list[GroupPlan | Call]
-
-    @cached_property
-    def steps(self) -> list[Launch | Call]:
-        return [step for stage in self.stages for step in ([stage] if isinstance(stage, Call) else stage.launches)]
+    steps: list[Launch | Call]
 
     @cached_property
     def launches(self) -> list[Launch]:
@@ -103,7 +123,7 @@ def make_plan(graph: Graph, partitioned: Sequence[Group | Call], context: Contex
     """Groups that differ only in their tensors' names, as repeated layers do, are scheduled once."""
     planned: dict[Any, tuple[list[Any], GroupPlan]] = {}
     stages: list[GroupPlan | Call] = []
-    for step in partitioned:
+    for step in progress(partitioned, "planning kernels", len(partitioned)):
         if isinstance(step, Call):
             stages.append(step)
             continue
@@ -112,9 +132,11 @@ def make_plan(graph: Graph, partitioned: Sequence[Group | Call], context: Contex
             model_tensors, model = planned[structure]
             stages.append(_renamed(model, step, dict(zip(model_tensors, tensors))))
         else:
-            planned[structure] = tensors, _plan_group(step, context)
+            with compiling("scheduling a fusion group", origins_of(step.tensors)[0].line):
+                planned[structure] = tensors, _plan_group(step, context)
             stages.append(planned[structure][1])
-    return Plan(graph, context, stages)
+    steps = [step for stage in stages for step in ([stage] if isinstance(stage, Call) else stage.launches)]
+    return Plan(graph, context, stages, steps)
 
 
 def _plan_group(group: Group, context: Context) -> GroupPlan:
@@ -133,11 +155,12 @@ def _plan_group(group: Group, context: Context) -> GroupPlan:
     launches = []
     for nests in pack(list(computed), context):
         computes = sorted(set().union(*(computed[nest] for nest in nests)), key=rank.__getitem__)
-        invocation = generate(nests, [tensor.origin.op for tensor in computes], context.example)
+        invocation = generate(nests, [origin.op for origin in origins_of(computes)], context.example)
         writes = list(dict.fromkeys(tensor for nest in nests for tensor in nest.writes))
-        launches.append(
-            Launch(invocation, nests, computes, writes, sum(bytes_moved(n, context.example) for n in nests))
-        )
+        position = {tensor: number for number, tensor in enumerate(invocation.tensors)}
+        pairs = [(position[result], position[operand]) for result, operand in overwritable(nests)]
+        moved = sum(bytes_moved(nest, context.example) for nest in nests)
+        launches.append(Launch(invocation, nests, computes, writes, moved, pairs))
     return GroupPlan(group, segmentation, launches)
 
 

@@ -154,6 +154,8 @@ class TritonWriter(Printer):
             self.emit("tl.debug_barrier()")
         for transfer in self.predicates.transfers[store]:
             address, *mask = self._address(store, transfer)
+            if self._tile(transfer.offset.axes) != self._tile(store.offset.axes):  # short rows can share a window
+                address = f"tl.broadcast_to({address}, {self._shape(store.offset.axes)})"
             self.emit(call("tl.store", address, self.text[store.value], *mask).source)
 
     def _operands(self, args: tuple[Expr, ...]) -> list[Text]:

@@ -18,12 +18,15 @@ from torchfuser.schedule.partition import Group
 _graph_numbers = itertools.count()
 
 
+def dumping() -> bool:
+    return os.environ.get("TORCHFUSER_DUMP", "") not in ("", "0")
+
+
 class Dump:
     """The dump of one graph. It does nothing unless the variable is set."""
 
     def __init__(self, role: str) -> None:
-        setting = os.environ.get("TORCHFUSER_DUMP", "")
-        self.enabled = setting not in ("", "0")
+        setting, self.enabled = os.environ.get("TORCHFUSER_DUMP", ""), dumping()
         self.root = None if setting == "1" else Path(setting).expanduser()
         self.name = f"graph{next(_graph_numbers)}_{role}_pid{os.getpid()}"
         self.plans = 0

@@ -2,27 +2,34 @@
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
+from torchfuser.debug.check import checking
+from torchfuser.debug.dump import dumping
+from torchfuser.extend import is_extended
+from torchfuser.frontend import graph_cache
+from torchfuser.frontend.compiled import CompiledGraph, compile_graph
+from torchfuser.frontend.convolutions import use_channels_last
 from torchfuser.frontend.decompositions import decomposition_table
 from torchfuser.frontend.foreach import foreach_rules
-from torchfuser.frontend.options import parse_options
-from torchfuser.frontend.pipeline import CompiledGraph, Planner
+from torchfuser.frontend.options import Options, parse_options
+from torchfuser.frontend.pipeline import Planner
 from torchfuser.frontend.saving import split_forward_and_backward
 from torchfuser.frontend.upsampling import replace_interpolate
 from torchfuser.ir import target
 from torchfuser.lowering.symbols import overlaps_as_traced
 from torchfuser.runtime.program import interpreting
 
-log = logging.getLogger("torchfuser")
+log = logging.getLogger(__name__)
 
-AtenCompiler = Callable[[str, GraphModule, Sequence[Any]], Any]
+AtenCompiler = Callable[[str, GraphModule], Any]
 
 
 def backend(
@@ -39,21 +46,46 @@ def backend(
     if kind != "cuda" and not (kind == "cpu" and interpreting()):
         _say_once(kind)
         return module.forward
+    gpu = target.target_for(device)
 
-    def compile_aten(role: str, aten_module: GraphModule, _inputs: Sequence[Any]) -> CompiledGraph:
-        return CompiledGraph(Planner(aten_module, role, device, target.target_for(device)), parsed)
+    def compile_aten(role: str, aten_module: GraphModule) -> CompiledGraph:
+        return compile_graph(Planner(aten_module, role, device, gpu, parsed))
 
-    return trace(module, example_inputs, compile_aten)
+    if dumping() or checking() or is_extended() or not graph_cache.is_worth_storing(module, example_inputs):
+        return trace(module, example_inputs, compile_aten, parsed)
+    with graph_cache.stored_under(parsed, gpu, device):
+        return trace(module, example_inputs, compile_aten, parsed, graph_cache.storable)
 
 
-def trace(module: GraphModule, example_inputs: Sequence[Any], compile_aten: AtenCompiler) -> Callable[..., Any]:
+def trace(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    compile_aten: AtenCompiler,
+    options: Options,
+    wrap: Callable[[Any], Any] = lambda compiler: compiler,
+) -> Callable[..., Any]:
+    def inference(aten_module: GraphModule, _inputs: Any) -> Any:
+        use_channels_last(aten_module.graph)
+        return compile_aten("inference", aten_module)
+
+    def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+        use_channels_last(joint.graph)
+        return split_forward_and_backward(joint, inputs, **settings)
+
+    def forward(aten_module: GraphModule, _inputs: Any) -> Any:
+        # No saved tensor is ever overwritten, so AOTAutograd need not forbid retain_graph=True.
+        if (context := TracingContext.try_get()) and context.fw_metadata:
+            context.fw_metadata.bw_donated_idxs = []
+        return compile_aten("forward", aten_module)
+
     replace_interpolate(module)
+    rules = decomposition_table() | foreach_rules()
     compile_joint = aot_autograd(
-        fw_compiler=partial(compile_aten, "forward"),
-        bw_compiler=partial(compile_aten, "backward"),
-        inference_compiler=partial(compile_aten, "inference"),
-        decompositions=decomposition_table() | foreach_rules(),
-        partition_fn=split_forward_and_backward,
+        fw_compiler=wrap(forward),
+        bw_compiler=wrap(lambda aten_module, _inputs: compile_aten("backward", aten_module)),
+        inference_compiler=wrap(inference),
+        decompositions={op: rule for op, rule in rules.items() if not options.leaves_unfused(op)},
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     # A gradient would be copied into its output's strides, and lose the elements that overlap there.

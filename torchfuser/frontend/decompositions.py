@@ -39,12 +39,16 @@ MOST_COMPARED = 64  # by isin, for each element
 _OURS: dict[Any, Callable[..., Any]] = {}
 
 
-@cache
 def decomposition_table() -> dict[Any, Callable[..., Any]]:
+    return _pytorchs_rules() | _OURS
+
+
+@cache
+def _pytorchs_rules() -> dict[Any, Callable[..., Any]]:
     borrowed = get_decompositions([getattr(aten, name) for name in _BORROWED if hasattr(aten, name)])
     table = {**core_aten_decompositions(), **borrowed}
     whole = lambda op: lowering_of(op) is not None or op.overloadpacket.__name__ in _KEPT_WHOLE
-    return {op: rule for op, rule in table.items() if not whole(op) or _is_constructor_like(op)} | _OURS
+    return {op: rule for op, rule in table.items() if not whole(op) or _is_constructor_like(op)}
 
 
 def _is_constructor_like(op: Any) -> bool:
@@ -104,6 +108,21 @@ def _batch_norm(target: Any) -> Callable[..., Any]:
 
 for _target in get_decompositions([getattr(aten, name) for name in _BATCH_NORMS]):
     decomposes(_target)(_batch_norm(_target))
+
+
+def _spaced(target: Any) -> Callable[..., Any]:
+    """Eager first rounds the ends to a narrow dtype, and steps in a way that depends on the device."""
+    rule = get_decompositions([target])[target]
+
+    def if_wide(*args: Any, **options: Any) -> Any:
+        wide = (options.get("dtype") or torch.get_default_dtype()) in (torch.float32, torch.float64)
+        return rule(*args, **options) if wide else NotImplemented
+
+    return if_wide
+
+
+for _target in get_decompositions([aten.linspace, aten.logspace]):
+    decomposes(_target)(_spaced(_target))
 
 
 def _keep_mask(x: Tensor, probability: Any) -> Tensor:

@@ -1,36 +1,55 @@
 """Plans a call without running it."""
 
+import re
+import traceback
 import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.utils import graph_break_reasons
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException, FakeTensorMode
 from torch.fx import GraphModule
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_map_only
 
+from torchfuser.codegen.plan import Plan
+from torchfuser.debug.entries import BreakReport
 from torchfuser.debug.report import Report
 from torchfuser.frontend.backend import main_device, trace
+from torchfuser.frontend.options import Options, parse_options
 from torchfuser.frontend.pipeline import Planner
 from torchfuser.ir.target import Example, Target, target_for
+from torchfuser.lowering.graph import user_line
 
 CPU = torch.device("cpu")
+RECOMPILE_LIMITS = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
 
 
 class _Planned(BaseException):
     """The whole function is planned, so nothing of it need run, not even on fake tensors."""
 
 
-def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+def explain(
+    fn: Callable[..., Any], /, *args: Any, torchfuser_options: Mapping[str, Any] | None = None, **kwargs: Any
+) -> Report:
     """Plan `fn(*args, **kwargs)` for the GPU at hand, or else for an H100, and report on it.
 
     Tensors may be on CUDA, the CPU or the meta device; none is read or changed. The backward pass
     is included when an input or a parameter requires grad.
     """
-    return plan_call(fn, args, kwargs)
+    return plan_call(fn, args, kwargs, options=torchfuser_options)
+
+
+def own_entry(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """A caller of `fn` with a code object of its own, which keeps its compilation out of the user's caches."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    return types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
 
 
 def plan_call(
@@ -40,22 +59,18 @@ def plan_call(
     *,
     dynamic: bool = False,
     target: Target | None = None,
+    options: Mapping[str, Any] | None = None,
 ) -> Report:
     if not callable(fn):
         raise TypeError(f"explain needs a function or a module, not {type(fn).__name__}")
     report = Report((target or target_for(CPU)).name)
     fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    # A code object of its own keeps this compilation out of the caches of the user's.
-    entry = types.FunctionType(call.__code__.replace(), call.__globals__, closure=call.__closure__)
+    entry, parsed, earlier_breaks = own_entry(fn), parse_options(None, options), len(graph_break_reasons)
 
     def backend(module: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         is_entry = InstructionTranslator.current_tx().f_code is entry.__code__
         complete = is_entry and not module.compile_subgraph_reason.graph_break  # type: ignore[union-attr]
-        _plan_graph(module, inputs, target, report)
+        _plan_graph(module, inputs, target, parsed, report)
 
         def run(*args: Any) -> Any:
             if complete:
@@ -68,9 +83,8 @@ def plan_call(
         return tensor if fake_mode.is_our_fake(tensor) else fake_mode.from_tensor(tensor, static_shapes=True)
 
     fake_args, fake_kwargs = tree_map_only(torch.Tensor, as_fake, (tuple(args), dict(kwargs or {})))
-    limits = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}
     with (
-        torch._dynamo.config.patch(limits),
+        torch._dynamo.config.patch(RECOMPILE_LIMITS),
         torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
         fake_mode,
     ):
@@ -80,22 +94,38 @@ def plan_call(
             pass
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             report.incomplete = f"what follows {error.func} depends on the values of tensors"
+    # A break is met again in each frame on the way to it.
+    report.graph_breaks = list(dict.fromkeys(map(_described, graph_break_reasons[earlier_breaks:])))
     return report
 
 
-def _plan_graph(module: GraphModule, inputs: Sequence[Any], target: Target | None, report: Report) -> None:
+def _described(graph_break: Any) -> BreakReport:
+    """Dynamo writes a title, and then an explanation and hints, each after its label."""
+    title = graph_break.reason.strip().partition("\n")[0]
+    explanation, hint = (re.search(rf"{label}: (.*)", graph_break.reason) for label in ("Explanation", "Hint"))
+    line = user_line("".join(traceback.format_list(graph_break.user_stack)))
+    return BreakReport(f"{title}: {explanation[1]}" if explanation else title, hint[1] if hint else "", line)
+
+
+def _plan_graph(
+    module: GraphModule, inputs: Sequence[Any], target: Target | None, options: Options, report: Report
+) -> None:
     device = main_device(module)
     if device.type == "meta":  # some ops lose their backward pass when traced on meta tensors
         module, inputs, device = *_moved_to_cpu(module, inputs), CPU
 
-    def plan(role: str, aten_module: GraphModule, _inputs: Sequence[Any]) -> Any:
-        planner = Planner(aten_module, role, device, target or target_for(device))
-        report.add(role, planner.plan(Example(planner.graph.examples))[0])
+    planned: list[tuple[str, Plan]] = []
+
+    def plan(role: str, aten_module: GraphModule) -> Any:
+        planner = Planner(aten_module, role, device, target or target_for(device), options)
+        planned.append((role, planner.plan(Example(planner.graph.examples))[0]))
         never_run = lambda args: None
         never_run._boxed_call = True  # type: ignore[attr-defined]
         return never_run
 
-    trace(module, inputs, plan)
+    trace(module, inputs, plan, options)
+    for role, each in sorted(planned, key=lambda pair: pair[0] == "backward"):
+        report.add(role, each)
 
 
 def _moved_to_cpu(module: GraphModule, inputs: Sequence[Any]) -> tuple[GraphModule, list[Any]]:

@@ -1,22 +1,68 @@
 """What torch.compile's `mode` and `options` may say."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
+from functools import cache
 from typing import Any
+
+import torch
 
 from torchfuser.errors import OptionError
 
 # Inductor's modes trade compile time and safety for speed. Here they are all the same thing.
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 
+# ATen's prefixes and suffixes for the op that users know as softmax, layer_norm or batch_norm.
+_VARIANT = re.compile(r"^_?(native_|cudnn_)?|_legit(_functional|_no_training)?$")
+
 
 @dataclass(frozen=True)
 class Options:
     max_plans: int = 12  # per graph with dynamic sizes; the last one covers every size
+    min_group_size: int = 1  # connected ops that are fewer than this run as ATen calls
+    unfused_ops: Collection[Any] = ()  # ops, or their names, that run as ATen calls
+    replay: bool = False  # launch-bound graphs are replayed as CUDA graphs
+    overlap_launches: bool = False  # programmatic dependent launch, from sm_90
 
     def __post_init__(self) -> None:
-        if type(self.max_plans) is not int or self.max_plans < 1:
-            raise OptionError(f"max_plans must be a positive integer, not {self.max_plans!r}")
+        for name in ("max_plans", "min_group_size"):
+            if type(value := getattr(self, name)) is not int or value < 1:
+                raise OptionError(f"{name} must be a positive integer, not {value!r}")
+        for name in ("replay", "overlap_launches"):
+            if type(value := getattr(self, name)) is not bool:
+                raise OptionError(f"{name} must be True or False, not {value!r}")
+        if not isinstance(self.unfused_ops, list | tuple | set | frozenset):
+            raise OptionError(f"unfused_ops must be a list of ops or of their names, not {self.unfused_ops!r}")
+        object.__setattr__(self, "unfused_ops", tuple(sorted(map(_checked_name, self.unfused_ops))))
+
+    def leaves_unfused(self, target: Any) -> bool:
+        return (
+            bool(self.unfused_ops)
+            and isinstance(target, torch._ops.OpOverload)
+            and _name(target.name()) in self.unfused_ops
+        )
+
+
+@cache
+def _name(qualified: str) -> str:
+    namespace, name = qualified.split("::")
+    name = name.split(".")[0]
+    return f"{namespace}.{_VARIANT.sub('', name) if namespace == 'aten' else name}"
+
+
+def _checked_name(op: Any) -> str:
+    if not isinstance(op, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        raise OptionError(f"unfused_ops takes names, or ops from torch.ops, and not {op!r}")
+    parts = str(op).split(".")
+    name = _name("::".join(parts[:2] if len(parts) > 1 else ["aten", *parts]))
+    functional = (known for known in torch._C._dispatch_get_all_op_names() if not re.search(r"\.\w*out$", known))
+    matches = [known for known in functional if _name(known) == name]
+    if not matches:
+        raise OptionError(f"unfused_ops names {op!r}, and PyTorch has no such op")
+    if all(torch._C._dispatch_has_kernel_for_dispatch_key(known, "CompositeImplicitAutograd") for known in matches):
+        raise OptionError(f"unfused_ops names {op!r}, which PyTorch traces as other ops; `explain` shows their names")
+    return name
 
 
 def parse_options(mode: str | None, options: Mapping[str, Any] | None) -> Options:

@@ -1,104 +1,78 @@
-"""One aten graph through every stage, and the choice among its plans when sizes are dynamic."""
+"""One aten graph through every stage, as far as a plan and its host program."""
 
-import threading
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+import logging
+import time
+from collections.abc import Sequence
 
+import networkx
 import torch
 from torch.fx import GraphModule
 
-from torchfuser.codegen.host import HostProgram, write_host_program, write_measure
+from torchfuser.codegen.host import HostProgram, write_host_program
 from torchfuser.codegen.plan import Plan, make_plan
+from torchfuser.debug.check import checking
 from torchfuser.debug.dump import Dump
 from torchfuser.frontend.checkpointed import unwrap_random_ops
 from torchfuser.frontend.cleanup import clean_up
 from torchfuser.frontend.in_place import write_in_place
+from torchfuser.frontend.matmuls import absorb_biases
 from torchfuser.frontend.options import Options
-from torchfuser.frontend.subgraphs import Subgraph, called_subgraphs
+from torchfuser.frontend.subgraphs import called_subgraphs
 from torchfuser.ir.target import Example, Target
+from torchfuser.ir.tensor import Call, CallKind
 from torchfuser.lowering.graph import lower
-from torchfuser.runtime.loader import execute
-from torchfuser.runtime.program import Runnable, link
 from torchfuser.schedule.context import Context
-from torchfuser.schedule.partition import partition
+from torchfuser.schedule.partition import Group, partition
 
-MOST_REMEMBERED_SIZES = 4096
+log = logging.getLogger(__name__)
+
+NAMED_IN_OPTIONS = "the option unfused_ops names it"
+GROUP_TOO_SMALL = "its fusion group is smaller than the option min_group_size"
 
 
 class Planner:
     """The stages that do not depend on the values of sizes run once, here."""
 
-    def __init__(self, module: GraphModule, role: str, device: torch.device, target: Target) -> None:
-        self.target, self.dump = target, Dump(role)
+    def __init__(self, module: GraphModule, role: str, device: torch.device, target: Target, options: Options) -> None:
+        self.role, self.target, self.options = role, target, options
+        self.dump, self.checked = Dump(role), checking()
         self.dump.traced(module)
         unwrap_random_ops(module.graph, device)
         clean_up(module.graph)
+        absorb_biases(module.graph)
         write_in_place(module.graph, saves_tensors=role != "inference")
-        self.graph = lower(module, device)
+        unfused = {node.name: NAMED_IN_OPTIONS for node in module.graph.nodes if options.leaves_unfused(node.target)}
+        while True:  # new calls may leave other groups too small
+            self.graph = lower(module, device, unfused)
+            self.partitioned = partition(self.graph)
+            if not (small := _in_small_groups(self.partitioned, options.min_group_size) - unfused.keys()):
+                break
+            unfused |= dict.fromkeys(small, GROUP_TOO_SMALL)
         self.subgraphs = called_subgraphs(module)
         if role == "subgraph":  # no guard has seen its arguments
             self.graph.unchecked = list(self.graph.inputs)
-        self.partitioned = partition(self.graph)
         self.dump.partitioned(module, self.partitioned)
 
     def plan(self, example: Example) -> tuple[Plan, HostProgram]:
+        began = time.perf_counter()
         plan = make_plan(self.graph, self.partitioned, Context(self.target, example))
-        program = write_host_program(plan)
+        program = write_host_program(plan, self.checked)
         self.dump.planned(plan, program)
+        counts = len(plan.launches), len(program.kernels), len(plan.steps) - len(plan.launches)
+        seconds = time.perf_counter() - began
+        log.info("planned the %s graph in %.2f s: %d launches of %d kernels, %d calls", self.role, seconds, *counts)
+        for step in plan.steps:
+            if isinstance(step, Call) and step.kind is CallKind.FALLBACK:
+                log.debug("%s at %s is a fallback: %s", step.op, step.origin.line, step.reason)
         return plan, program
 
 
-@dataclass(frozen=True)
-class _Variant:
-    run: Runnable
-    valid: Any  # compiled conditions on the symbols
-    suited: Any
-
-    def holds(self, condition: Any, values: Mapping[str, int]) -> bool:
-        return eval(condition, {}, values)
-
-
-class CompiledGraph:
-    """What AOTAutograd calls. Sizes that no plan suits get a new plan, with no Dynamo recompile."""
-
-    def __init__(self, planner: Planner, options: Options) -> None:
-        self._boxed_call = True
-        self.planner, self.options = planner, options
-        self.variants: list[_Variant] = []
-        self.chosen: dict[tuple[Any, ...], Runnable] = {}
-        self.lock = threading.Lock()
-        self.subgraphs = {id(module): Subgraph(module, self._compile_subgraph) for module in planner.subgraphs}
-        self.measure = execute(write_measure(planner.graph), {})["measure"]
-        if not planner.graph.bindings:
-            self._choose(())
-
-    def __call__(self, args: list[Any]) -> Any:
-        sizes = self.measure(args)
-        return (self.chosen.get(sizes) or self._choose(sizes))(args)
-
-    def _compile_subgraph(self, module: GraphModule) -> "CompiledGraph":
-        return CompiledGraph(Planner(module, "subgraph", self.planner.graph.device, self.planner.target), self.options)
-
-    def _choose(self, sizes: tuple[Any, ...]) -> Runnable:
-        values = dict(zip(self.planner.graph.bindings, sizes))
-        with self.lock:
-            valid = [variant for variant in self.variants if variant.holds(variant.valid, values)]
-            suited = [variant for variant in valid if variant.holds(variant.suited, values)]
-            last_chance = len(self.variants) >= self.options.max_plans - 1
-            if not suited and not (last_chance and valid):
-                self.variants.append(self._variant(Example(values, general=last_chance and bool(values))))
-                suited = self.variants[-1:]
-            if len(self.chosen) >= MOST_REMEMBERED_SIZES:
-                self.chosen.clear()
-            run = self.chosen[sizes] = (suited or valid)[0].run
-        return run
-
-    def _variant(self, example: Example) -> _Variant:
-        plan, program = self.planner.plan(example)
-        program = replace(program, constants=tuple(self.subgraphs.get(id(c), c) for c in program.constants))
-        sources = [[a.source for a in plan.assumptions if a.required is required] for required in (True, False)]
-        if example.general:
-            sources[1] = ["False"]  # any plan made for these sizes is better
-        valid, suited = (compile(" and ".join(parts) or "True", "<assumptions>", "eval") for parts in sources)
-        return _Variant(link(program, plan.graph.device, self.planner.target.capability), valid, suited)
+def _in_small_groups(steps: Sequence[Group | Call], least: int) -> set[str]:
+    """The names of the nodes that are connected to fewer than so many others in their group."""
+    small: set[str] = set()
+    for group in (step for step in steps if isinstance(step, Group) and least > 1):
+        members, connected = set(group.tensors), networkx.utils.UnionFind()
+        for tensor in group.tensors:
+            connected.union(tensor.origin.node, *(t.origin.node for t in tensor.reads if t in members))
+        small.update(*(nodes for nodes in connected.to_sets() if len(nodes) < least))
+    return small

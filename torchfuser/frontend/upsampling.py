@@ -22,6 +22,7 @@ def replace_interpolate(module: torch.fx.GraphModule) -> None:
     if nodes := module.graph.find_nodes(op="call_function", target=functional.interpolate):
         for node in nodes:
             node.target = interpolate
+            node.meta |= {"is_wrapped": True, "user_cache_hash": __name__}  # our source is in the cache's key
         module.recompile()
 
 

@@ -52,6 +52,10 @@ class Node(metaclass=Interned):
         """This node over replaced operands, simplified again."""
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Through the constructor, so that an unpickled node is interned too."""
+        return type(self), tuple(getattr(self, name) for name in type(self).__match_args__)  # type: ignore[attr-defined]
+
 
 def postorder(
     roots: Iterable[Node],

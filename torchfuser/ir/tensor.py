@@ -146,6 +146,15 @@ class CallKind(Enum):
     HOST = "host"  # computes nothing on the device
 
 
+class Library(Enum):
+    """Calls that are known to leave their operands alone, and only to put work on the current stream."""
+
+    MATMUL = "a matrix product"
+    CONVOLUTION = "a convolution"
+    ATTENTION = "attention"
+    SEED = "the draw of a seed"
+
+
 @dataclass(eq=False, repr=False)
 class Call:
     """An op that runs as it was traced. Its arguments hold Views, sizes and HostValues."""
@@ -160,6 +169,7 @@ class Call:
     bindings: dict[str, str] = field(default_factory=dict)  # data-dependent symbols, as Python source
     overwrites: list[Tensor] = field(default_factory=list)  # the only memory that it changes
     mutates: bool = False  # it may change any memory
+    library: Library | None = None
 
     @cached_property
     def reads(self) -> list[Tensor]:
@@ -183,6 +193,9 @@ class Graph:
     bindings: dict[str, str] = field(default_factory=dict)  # symbols that the inputs decide, as Python source
     examples: dict[str, int] = field(default_factory=dict)  # the values of those symbols while tracing
     unchecked: list[Tensor] = field(default_factory=list)  # inputs whose strides no guard covers
+    saved: list[Tensor] = field(default_factory=list)  # inputs that the forward pass made, and this graph frees
+    strided: set[Tensor] = field(default_factory=set)  # operands of as_strided, which may reach past their elements
+    definitions: dict[Tensor, Call] = field(default_factory=dict)  # how ATen would compute a tensor
 
     @property
     def returned(self) -> list[Tensor]:

@@ -1,16 +1,20 @@
 """Tells library calls from fallbacks, for the nodes that do not become kernels."""
 
 import re
+from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from torchfuser.ir.tensor import CallKind
+from torchfuser.ir.tensor import CallKind, Library
 
+_KNOWN = {
+    Library.MATMUL: re.compile(r"(^|_)(add|badd)?b?mm(_|$)|^(add)?mv$|^v?dot$|matmul|linear$|^_trilinear$"),
+    Library.CONVOLUTION: re.compile(r"convolution|conv_?(\dd|tbc|transpose|dilated|depthwise)"),
+    Library.ATTENTION: re.compile(r"attention"),
+}
 _LIBRARIES = {
-    "a matrix product": re.compile(r"(^|_)(add|badd)?b?mm(_|$)|^(add)?mv$|^v?dot$|matmul|linear$|^_trilinear$"),
-    "a convolution": re.compile(r"convolution|conv_?(\dd|tbc|transpose|dilated|depthwise)"),
-    "attention": re.compile(r"attention"),
+    **{library.value: pattern for library, pattern in _KNOWN.items()},
     "a recurrent network": re.compile(r"_rnn"),
     "linear algebra or an FFT": re.compile(r"^_?linalg_|^_fft_|^cholesky|^(triangular_solve|lu_unpack|geqrf|ormqr)$"),
 }
@@ -31,6 +35,12 @@ _REASONS = {
         r"_polynomial_|^(igammac?|special_zeta|gcd|lcm|poisson|binomial|_standard_gamma)$|segment_reduce|^_embedding_bag"
     ),
 }
+
+
+def library_of(target: Any) -> Library | None:
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten" or target._schema.is_mutable:
+        return None
+    return next((library for library, names in _KNOWN.items() if names.search(target.overloadpacket.__name__)), None)
 
 
 def classify(node: torch.fx.Node, refusal: str) -> tuple[CallKind, str]:

@@ -3,6 +3,9 @@
 import itertools
 import operator
 import re
+from collections.abc import Mapping
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +13,11 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
+from torchfuser.errors import compiling
 from torchfuser.ir.index import dense_strides, strides_nest
 from torchfuser.ir.sizes import tidy
-from torchfuser.ir.tensor import Call, CallKind, Graph, Origin, Tensor, View, coordinates_of
-from torchfuser.lowering.calls import classify
+from torchfuser.ir.tensor import Call, CallKind, Graph, Library, Origin, Tensor, View, coordinates_of
+from torchfuser.lowering.calls import classify, library_of
 from torchfuser.lowering.mutation import IN_PLACE, WRITES, same_memory
 from torchfuser.lowering.registry import KERNEL_DTYPES, Layout, Op, Unsupported, aten, lowering_of
 from torchfuser.lowering.symbols import Symbols, is_number
@@ -21,16 +25,17 @@ from torchfuser.lowering.symbols import Symbols, is_number
 ON_HOST_SCALARS = "it computes with numbers on the CPU"
 SEED_DRAW = (aten.randint.low, -(2**63), 2**63 - 1, [1])
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(\S.*))?')
+_NOT_THE_USERS = (f"{torch.__path__[0]}/", f"{Path(__file__).parents[1]}/")
 
 
-def lower(module: GraphModule, device: torch.device) -> Graph:
-    """Kernels will run on `device`. Whatever lives elsewhere stays an ATen call."""
-    return _GraphLowering(module, device).run()
+def lower(module: GraphModule, device: torch.device, unfused: Mapping[str, str]) -> Graph:
+    """Kernels will run on `device`. Whatever lives elsewhere stays an ATen call, as do the `unfused` nodes."""
+    return _GraphLowering(module, device, unfused).run()
 
 
 class _GraphLowering:
-    def __init__(self, module: GraphModule, device: torch.device) -> None:
-        self.module = module
+    def __init__(self, module: GraphModule, device: torch.device, unfused: Mapping[str, str]) -> None:
+        self.module, self.unfused = module, unfused
         self.graph = Graph(device)
         self.symbols = Symbols(self.graph.bindings)
         self.values: dict[Node, Any] = {}
@@ -48,7 +53,9 @@ class _GraphLowering:
                 self.values[node] = self._buffer(f"constant{len(self.graph.constants)}", constant).view
                 self.graph.constants[self.values[node].tensor] = constant
             elif node.op == "call_function":
-                self.values[node] = self._lower(node, *map_arg((node.args, node.kwargs), self.values.__getitem__))
+                args, kwargs = map_arg((node.args, node.kwargs), self.values.__getitem__)
+                with compiling(f"lowering {node.name}", user_line(node.meta.get("stack_trace") or "")):
+                    self.values[node] = self._lower(node, args, kwargs)
             elif node.op == "output":
                 self.graph.outputs = list(map_arg(node.args[0], self.values.__getitem__))
             if isinstance(view := self.values.get(node), View):
@@ -67,11 +74,15 @@ class _GraphLowering:
             self.graph.inputs.append(tensor)
             if node.name.startswith("tangents") and not tensor.opaque:
                 self.graph.unchecked.append(tensor)
+            elif not node.name.startswith(("primals", "arg")):
+                self.graph.saved.append(tensor)
             self.values[node] = self.symbols.number(value) if is_number(value) else tensor.view
 
     def _buffer(self, name: str, value: Any, origin: Origin = Origin()) -> Tensor:  # noqa: B008
         if _why_opaque(value):
-            return Tensor(name, torch.uint8, torch.device("cpu"), (), (), origin=origin, opaque=True)
+            strided = isinstance(value, torch.Tensor) and value.layout == torch.strided
+            device = value.device if strided else torch.device("cpu")
+            return Tensor(name, torch.uint8, device, (), (), origin=origin, opaque=True)
         shape, strides = self.symbols.shape(value), self.symbols.strides(value)
         return Tensor(name, value.dtype, value.device, shape, strides, origin=origin)
 
@@ -83,6 +94,8 @@ class _GraphLowering:
             return args[0]
         if is_number(value) and self.symbols.knows(value):
             return self.symbols.number(value)
+        if "as_strided" in getattr(node.target, "__name__", ""):
+            self.graph.strided.update(arg.tensor for arg in args if isinstance(arg, View))
         if self._is_plain_view(node, args):
             start = self.symbols.size(self._traced(node.args[0]).storage_offset())
             views = [self._view(args[0], start, result) for result in tree_leaves(value)]
@@ -118,6 +131,8 @@ class _GraphLowering:
         lowering = lowering_of(node.target)
         if lowering is None:
             raise Unsupported("it has no lowering")
+        if node.name in self.unfused and "seed" not in kwargs:
+            raise Unsupported(self.unfused[node.name])
         if node.target in WRITES and args[0].tensor in self.aliased:
             raise Unsupported("the memory that it writes has another name in the graph")
         results = tree_leaves(node.meta["val"])
@@ -141,9 +156,14 @@ class _GraphLowering:
         streams = own_draws.__next__ if "seed" in kwargs else self._random_stream
         op = Op(node, _origin(node), self.graph.device, layouts, streams)
         lowered = lowering(op, *args, **kwargs)
-        for view, result in zip(tree_leaves(lowered), results):
+        definition = Call(node.target, args, dict(kwargs), CallKind.HOST, "", op.origin)  # type: ignore[arg-type]
+        for number, (view, result) in enumerate(zip(tree_leaves(lowered), results)):
             if view.tensor in op.tensors:
+                assert view == view.tensor.view, "a lowering must return the whole of what it defines"
                 view.tensor.start = self.symbols.size(result.storage_offset())
+                definition.results.append((f"[{number}]" * (not isinstance(lowered, View)), view.tensor))
+        defined = [tensor for _, tensor in definition.results] + [t for t in op.tensors if t.destination]
+        self.graph.definitions |= dict.fromkeys(defined, definition)
         self.graph.steps += op.tensors
         return lowered
 
@@ -160,6 +180,7 @@ class _GraphLowering:
             options = {"device": self.graph.device, "dtype": torch.int64}
             reason = "it draws the seed of the fused random ops from PyTorch's generator"
             draw = Call(SEED_DRAW[0], SEED_DRAW[1:], options, CallKind.LIBRARY, reason, Origin("seed"), [("", seed)])
+            draw.library = Library.SEED
             self.graph.steps.insert(0, draw)
             self.seed = seed.view
         self.draws += 1
@@ -167,6 +188,8 @@ class _GraphLowering:
 
     def _call(self, node: Node, args: Any, kwargs: Any, refusal: str) -> Any:
         kind, reason = classify(node, refusal)
+        custom = kind is CallKind.LIBRARY and lowering_of(node.target)  # whose lowering has said why not
+        reason = self.unfused.get(node.name, refusal if custom else reason)
         random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
         on_host = self.graph.device.type != "cpu" and all(map(_is_host_scalar, self._traced_tensors(node)))
         if on_host and kind is not CallKind.LIBRARY and not random:
@@ -175,7 +198,7 @@ class _GraphLowering:
         schema = getattr(target, "_schema", None)
         if (in_place := IN_PLACE.get(target)) and (spare := self._spare_operand(node, args)):
             target, args = in_place, (spare, *args[1:])
-        call = Call(target, args, dict(kwargs), kind, reason, _origin(node))
+        call = Call(target, args, dict(kwargs), kind, reason, _origin(node), library=library_of(target))
         self.graph.steps.append(call)
         if node.target in WRITES and args[0].tensor.body is None and not args[0].tensor.opaque:
             call.overwrites, call.mutates = [args[0].tensor], args[0].tensor in self.aliased
@@ -207,6 +230,9 @@ class _GraphLowering:
             name, unset = f"{node.name}__operand", operand.tensor.undefined
             copy = Tensor(name, body.dtype, result.device, shape, strides, body, _origin(node), undefined=unset)
             self.graph.steps.append(copy)
+            self.graph.definitions[copy] = Call(
+                aten.clone.default, (operand,), {}, CallKind.HOST, "", Origin(name), [("", copy)]
+            )
             return copy.view
         holders = self.holders.get(operand.tensor, [])
         users = {user for holder in holders for user in holder.users}.difference(holders)
@@ -261,8 +287,13 @@ def _why_opaque(value: Any) -> str | None:
 
 
 def _origin(node: Node) -> Origin:
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-    outside_torch = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + "/")] or frames
-    line = "{}:{}: {}".format(*outside_torch[-1]).strip() if frames else ""
     op = getattr(node.meta.get("original_aten", node.target), "__name__", "")
-    return Origin(node.name, op.split(".")[0], line)
+    return Origin(node.name, op.split(".")[0], user_line(node.meta.get("stack_trace") or ""))
+
+
+@lru_cache(maxsize=4096)
+def user_line(stack_trace: str) -> str:
+    """The innermost frame outside PyTorch, as "file:number: text"."""
+    frames = _FRAME.findall(stack_trace)
+    outside = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
+    return "{}:{}: {}".format(*outside[-1]).strip() if frames else ""

@@ -1,5 +1,6 @@
 """PyTorch's symbolic numbers as the IR's sizes, and how the host program learns their values."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -26,8 +27,14 @@ def overlaps_as_traced(tensor: Any) -> bool:
     """Whether elements may share memory at the sizes of the traced call. Symbolic strides alone seldom tell."""
     if tensor.layout != torch.strided:
         return False
-    shape, strides = ([n if type(n) is int else n.node.hint for n in ns] for ns in (tensor.shape, tensor.stride()))
-    return None not in shape + strides and 0 not in shape and not strides_nest(shape, strides)
+    shape, strides = traced_sizes(tensor.shape), traced_sizes(tensor.stride())
+    return shape is not None and strides is not None and 0 not in shape and not strides_nest(shape, strides)
+
+
+def traced_sizes(sizes: Sequence[Any]) -> list[int] | None:
+    """Their values in the traced call, unless one depends on data. Reading them adds no guard."""
+    values = [size if type(size) is int else size.node.hint for size in sizes]
+    return None if None in values else values
 
 
 class Symbols:

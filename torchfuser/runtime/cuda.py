@@ -13,11 +13,18 @@ from cuda.bindings import driver
 
 from torchfuser.codegen.kernel import Kernel
 from torchfuser.errors import LaunchError
-from torchfuser.runtime.compiler import start_compiling
+from torchfuser.runtime.compiler import binary_of, start_compiling
 from torchfuser.runtime.memory import span
 
 DEFAULT_SHARED_BYTES = 48 << 10
 _address = torch.Tensor.data_ptr
+
+
+class _Thread(threading.local):
+    has_context = False
+
+
+_thread = _Thread()
 
 
 def checked(what: str, returned: tuple[Any, ...]) -> Any:
@@ -37,19 +44,26 @@ def primary_context(index: int) -> Any:
 
 def on_device(index: int, run: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
     """`run` with a device current. A thread that has made no CUDA call yet, like autograd's, has no context."""
-    context, current = primary_context(index), driver.cuCtxGetCurrent
-    exchange, restore = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
+    exchange, restore, thread = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device, _thread
 
     def run_on_device(args: list[Any]) -> Any:
         previous = exchange(index)
         try:
-            if not int(current()[1]):  # one that the user has made current must stay so
-                checked("cuCtxSetCurrent", driver.cuCtxSetCurrent(context))
+            if not thread.has_context:
+                _bind_context(index)
             return run(args)
         finally:
-            restore(previous)
+            if previous != index:
+                restore(previous)
 
     return run_on_device
+
+
+def _bind_context(index: int) -> None:
+    context = primary_context(index)
+    if not int(driver.cuCtxGetCurrent()[1]):  # one that the user has made current must stay so
+        checked("cuCtxSetCurrent", driver.cuCtxSetCurrent(context))
+    _thread.has_context = True
 
 
 class Launcher:
@@ -59,7 +73,7 @@ class Launcher:
         self.kernel, self.capability = kernel, capability
         self.aligned: tuple[Any, int, int] | None = None
         self.load = cache(self._load)
-        start_compiling(kernel, capability, frozenset())
+        start_compiling(kernel, capability)
 
         # Each parameter has a slot of 8 bytes, whose low end the driver reads. Triton adds two scratch pointers.
         codes = "Q" * len(kernel.pointers) + "".join("d" if d.is_floating_point else "q" for d, _ in kernel.numbers)
@@ -70,9 +84,10 @@ class Launcher:
         )
         self.table_address = ctypes.addressof(self.table)
         self.lock = threading.Lock()  # the driver reads the slots with the GIL released
+        self.enqueue = _overlapping_launch() if kernel.overlaps else driver.cuLaunchKernel
 
     def _load(self, misaligned: frozenset[int]) -> tuple[Any, int, int]:
-        binary = start_compiling(self.kernel, self.capability, misaligned).result()
+        binary = binary_of(self.kernel, self.capability, misaligned)
         module = checked(f"loading {binary.name}", driver.cuModuleLoadData(binary.cubin))
         function = checked(f"finding {binary.name}", driver.cuModuleGetFunction(module, binary.name.encode()))
         if binary.shared_bytes > DEFAULT_SHARED_BYTES:
@@ -80,7 +95,7 @@ class Launcher:
             checked(f"sizing {binary.name}", driver.cuFuncSetAttribute(function, attribute, binary.shared_bytes))
         return function, binary.threads, binary.shared_bytes
 
-    def __call__(self, stream: Any, programs: int, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
+    def launch(self, stream: Any, programs: int, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
         if programs <= 0:
             return
         addresses = [*map(_address, tensors)]
@@ -96,11 +111,27 @@ class Launcher:
         function, threads, shared_bytes = loaded
         with self.lock:
             self.pack(self.slots, 0, *addresses, *numbers)
-            returned = driver.cuLaunchKernel(
+            returned = self.enqueue(
                 function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, self.table_address, 0
             )
         if returned[0]:
             checked(f"launching {self.kernel.name}", returned)
+
+
+def _overlapping_launch() -> Callable[..., Any]:
+    """cuLaunchKernel, for a kernel that may start before the one ahead of it has ended."""
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = [attribute], 1
+
+    def enqueue(function: Any, *settings: Any) -> Any:
+        config.gridDimX, config.gridDimY, config.gridDimZ = settings[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = settings[3:6]
+        config.sharedMemBytes, config.hStream = settings[6:8]
+        return driver.cuLaunchKernelEx(config, function, *settings[8:])
+
+    return enqueue
 
 
 def _realigned(tensor: torch.Tensor) -> torch.Tensor:

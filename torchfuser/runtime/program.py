@@ -1,16 +1,22 @@
 """Links a host program with its kernels."""
 
+import logging
 import os
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from torchfuser.codegen.host import HostProgram
-from torchfuser.codegen.kernel import Kernel
-from torchfuser.runtime import cuda, interpreter, memory
+from torchfuser.codegen.kernel import Kernel, overlapping
+from torchfuser.errors import TorchfuserError
+from torchfuser.ir.target import Target
+from torchfuser.runtime import cuda, interpreter, memory, replay
 from torchfuser.runtime.loader import execute
+
+log = logging.getLogger(__name__)
 
 Runnable = Callable[[list[Any]], Any]
 
@@ -19,24 +25,60 @@ def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
+def gpu_index(device: torch.device) -> int | None:
+    """The GPU on which kernels for this device are launched, if they are not interpreted."""
+    return device.index if device.type == "cuda" and not interpreting() else None
+
+
 @lru_cache(maxsize=4096)
 def _launcher(kernel: Kernel, device: torch.device, capability: int, interpreted: bool) -> Callable[..., None]:
-    return interpreter.Interpreted(kernel) if interpreted else cuda.Launcher(kernel, capability)
+    return interpreter.Interpreted(kernel) if interpreted else cuda.Launcher(kernel, capability).launch
 
 
-def link(program: HostProgram, device: torch.device, capability: int) -> Runnable:
-    on_gpu = device.type == "cuda"
-    names = {
-        "Empty": memory.allocator(device),
-        "View": memory.view,
-        "Span": memory.span,
-        "Traced": memory.as_traced,
-        "CurrentStream": partial(torch._C._cuda_getCurrentRawStream, device.index) if on_gpu else lambda: None,
-        "Constants": program.constants,
-        **{
-            kernel.name: _launcher(kernel, device, capability, interpreting() or not on_gpu)
-            for kernel in program.kernels
-        },
-    }
-    run = execute(program.source, names)["run"]
-    return cuda.on_device(device.index, run) if on_gpu else run
+class Linked:
+    """Its kernels start compiling at once."""
+
+    def __init__(
+        self, program: HostProgram, device: torch.device, target: Target, overlap: bool = False, **provided: Any
+    ) -> None:
+        self.program, self.device, self.target = program, device, target
+        self.empty = memory.allocator(device)
+        gpu = self.gpu = gpu_index(device)
+        interpreted = gpu is None
+        overlap = overlap and target.capability >= 90 and not interpreted
+        names = {
+            "Empty": self.empty,
+            "View": memory.view,
+            "Span": memory.span,
+            "Traced": memory.as_traced,
+            "CurrentStream": partial(torch._C._cuda_getCurrentRawStream, gpu) if gpu is not None else lambda: None,
+            "Constants": program.constants,
+            "UserLines": program.user_lines,
+        }
+        for kernel in program.kernels:
+            launched = overlapping(kernel) if overlap else kernel
+            names[kernel.name] = _launcher(launched, device, target.capability, interpreted)
+        self.run = execute(program.source, names | provided)["run"]
+
+    def at(self, sizes: Mapping[str, Any], may_replay: bool = False) -> Runnable:
+        """What to call for these values of the symbols."""
+        if self.gpu is None:
+            return self.run
+        run, facts = self.run, self.program.capturable
+        if may_replay and facts is not None:
+            if refusal := facts if isinstance(facts, str) else replay.why_not(facts, sizes, self.target, self.gpu):
+                log.debug("a graph is launched directly, since %s", refusal)
+            else:
+                run = replay.Replay(run, self.empty, facts, self.target, self.gpu)  # type: ignore[arg-type]
+        return cuda.on_device(self.gpu, run)
+
+
+def add_user_line(error: Exception) -> None:
+    """Tells an error that came through a host program which of the user's lines was running."""
+    frames = traceback.walk_tb(error.__traceback__)
+    lines = [frame.f_globals.get("UserLines", {}).get(number) for frame, number in frames]
+    line = next(filter(None, reversed(lines)), None)
+    if line and isinstance(error, TorchfuserError):
+        error.line = error.line or line
+    elif line and (note := f"torchfuser was running {line}") not in getattr(error, "__notes__", ()):
+        error.add_note(note)

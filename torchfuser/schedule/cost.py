@@ -1,5 +1,6 @@
 """What a loop nest costs: the bytes that it moves, and the time that they or its arithmetic take."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from torchfuser.ir.expr import Apply, Load
@@ -64,6 +65,15 @@ def _collect_spans(offset: Index, example: Example, spans: dict[Axis, list[tuple
 
 def _accesses(nest: LoopNest) -> Iterable[Load | Store]:
     return (node for node in nest.nodes() if isinstance(node, Load | Store))
+
+
+def bytes_by_tensor(nests: Iterable[LoopNest], example: Example) -> Counter[tuple[type, Tensor]]:
+    """The bytes of each tensor that are loaded, and that are stored, however often."""
+    touched: Counter[tuple[type, Tensor]] = Counter()
+    for node in {node for nest in nests for node in _accesses(nest)}:
+        nbytes = touched[type(node), node.tensor] + elements_touched(node, example) * node.tensor.dtype.itemsize
+        touched[type(node), node.tensor] = min(nbytes, example.estimate(node.tensor.nbytes))
+    return touched
 
 
 def bytes_moved(nest: LoopNest, example: Example) -> int:

@@ -26,7 +26,7 @@ def pack(nests: Sequence[LoopNest], context: Context) -> list[list[LoopNest]]:
 
     launches: list[list[LoopNest]] = []
     for wave in sorted(waves):
-        for members in waves[wave].values():
+        for members in sorted(waves[wave].values(), key=lambda members: _growth(members, context)):
             arguments = MOST_TENSORS
             for nest in members:
                 needed = (len(nest.reads) + len(nest.writes)) * (1 if type(nest.tiling.programs) is int else 3)
@@ -36,6 +36,12 @@ def pack(nests: Sequence[LoopNest], context: Context) -> list[list[LoopNest]]:
                 launches[-1].append(nest)
                 arguments += needed
     return launches
+
+
+def _growth(nests: Sequence[LoopNest], context: Context) -> int:
+    """Launches that shrink their operands go first, so that those can be freed before larger results exist."""
+    nbytes = lambda tensors: sum(context.estimate(tensor.nbytes) for tensor in tensors)
+    return sum(nbytes(nest.writes) - nbytes(nest.reads) for nest in nests)
 
 
 def _may_share(nest: LoopNest, context: Context) -> bool:

@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 import networkx
 
 from torchfuser.errors import CompilerBug
-from torchfuser.ir.nest import LoopNest
+from torchfuser.ir.expr import Load
+from torchfuser.ir.nest import LoopNest, Store
 from torchfuser.ir.sizes import product
 from torchfuser.ir.tensor import Tensor
 from torchfuser.schedule import cost, registry
@@ -45,6 +46,7 @@ class Cut:
 
     between: tuple[Tensor, Tensor]
     reason: str
+    nbytes: int  # that one kernel would not move
 
 
 @dataclass
@@ -219,10 +221,20 @@ class _Segmenter:
                     offer(self._merged(first, second))
                 except Refusal as refusal:
                     refused.append((first, second, str(refusal)))
-        cuts = [Cut((a.seeds[-1].tensor, b.seeds[-1].tensor), why) for a, b, why in refused if self._current(a, b)]
+        cuts = [self._cut(a, b, why) for a, b, why in refused if self._current(a, b)]
         self.found.cuts += cuts
         if not cuts and len(part) > 1:
             self.found.refusals.pop()
+
+    def _cut(self, first: Segment, second: Segment, reason: str) -> Cut:
+        first, second = sorted((first, second), key=lambda segment: self.rank[segment.seeds[-1]])
+        earlier, later = (cost.bytes_by_tensor(segment.nests, self.context.example) for segment in (first, second))
+        passed = [tensor for kind, tensor in earlier if kind is Store and later[Load, tensor]]
+        nbytes = sum(later[Load, tensor] + earlier[Store, tensor] * (tensor not in self.roots) for tensor in passed)
+        nbytes += (earlier & later).total()
+        last = next((seed for seed in reversed(first.seeds) if seed.tensor in passed), first.seeds[-1])
+        reader = next((seed for seed in second.seeds if seed in self.readers[last.tensor]), second.seeds[-1])
+        return Cut((last.tensor, reader.tensor), reason, nbytes)
 
     def _current(self, *segments: Segment) -> bool:
         return all(self.segment_of[segment.seeds[0]] is segment for segment in segments)

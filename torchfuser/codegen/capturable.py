@@ -1,0 +1,74 @@
+"""Whether a plan may be replayed as a CUDA graph, and what its replay must know of it."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from torchfuser.codegen.plan import Plan
+from torchfuser.ir.sizes import Size, evaluate
+from torchfuser.ir.tensor import Call, CallKind, Tensor, View
+
+# Beside pointwise ops and the vendor libraries: ops that never wait for the device or compute on the host.
+_KNOWN_SAFE = re.compile(
+    r"aten\.(embedding_dense_backward|sort|topk|cat|clone|copy_|_to_copy|index_add_?|scatter(_add)?_?)\."
+    r"|aten\.(_assert_(tensor_metadata|scalar|async)|sym_\w+)\."
+)
+
+
+@dataclass(frozen=True)
+class Capturable:
+    steps: int
+    touched: tuple[tuple[Size, int], ...]  # the bytes of a tensor, and how often steps touch such a one
+    peak_share: float  # of those bytes, how many are allocated at once
+    viewed: tuple[int | None, ...]  # for each result, the argument that it is a view of
+    pinned: frozenset[int]  # arguments that a copy cannot stand in for
+    unchecked: tuple[int, ...]  # arguments whose strides may change from call to call
+    random: bool
+
+    def traffic(self, sizes: Mapping[str, int]) -> int:
+        return sum(evaluate(nbytes, sizes) * count for nbytes, count in self.touched)
+
+
+def capturable(plan: Plan, peak_bytes: int) -> Capturable | str:
+    """Or else the reason why it is not."""
+    graph, calls = plan.graph, [step for step in plan.steps if isinstance(step, Call)]
+    if refused := next((call for call in calls if not _is_safe(call)), None):
+        return f"{refused.op} is not known to be safe in a CUDA graph"
+    if outside := next((t for step in plan.steps for t in step.reads if t.device != graph.device), None):
+        return f"{outside.name} is on {outside.device}"
+
+    results = [tensor for call in calls for _, tensor in call.results]
+    touched = Counter(t.nbytes for t in [*(t for step in plan.steps for t in step.reads), *results])
+    traffic = sum(plan.context.example.estimate(nbytes) * count for nbytes, count in touched.items())
+    places: dict[Tensor, int] = {tensor: number for number, tensor in enumerate(graph.inputs)}
+    pinned = {*graph.strided, *(t for launch in plan.launches for t in launch.writes)}
+    pinned.update(tensor for call in calls for tensor in call.overwrites)
+    offsets = set(re.findall(r"(\w+)\.storage_offset\(\)", " ".join(graph.bindings.values())))
+    return Capturable(
+        steps=len(plan.launches) + sum(call.kind is not CallKind.HOST for call in calls),
+        touched=tuple(touched.items()),
+        peak_share=peak_bytes / max(traffic, 1),
+        viewed=tuple(places.get(result.tensor) if isinstance(result, View) else None for result in graph.outputs),
+        pinned=frozenset(n for tensor, n in places.items() if tensor in pinned or tensor.name in offsets),
+        unchecked=tuple(places[tensor] for tensor in graph.unchecked),
+        random=any(map(_draws, calls)),
+    )
+
+
+def _is_safe(call: Call) -> bool:
+    if call.mutates or call.bindings:
+        return False
+    if not isinstance(call.target, torch._ops.OpOverload):
+        return call.kind is CallKind.HOST and not call.reads
+    plain = call.target.is_view or torch.Tag.pointwise in call.target.tags
+    return bool(call.library or (plain and call.target.namespace == "aten") or _KNOWN_SAFE.match(call.op))
+
+
+def _draws(call: Call) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(call.target, "tags", ()):
+        return False
+    names = [argument.name for argument in call.target._schema.arguments]  # type: ignore[attr-defined]
+    return "dropout_p" not in names or bool((dict(zip(names, call.args)) | call.kwargs).get("dropout_p"))

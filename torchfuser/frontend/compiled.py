@@ -1,0 +1,104 @@
+"""What AOTAutograd calls, and the choice among a graph's plans when its sizes are dynamic."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from torchfuser.codegen.host import HostProgram, write_measure
+from torchfuser.codegen.plan import Plan
+from torchfuser.debug.check import Checker
+from torchfuser.frontend.graph_cache import Storable
+from torchfuser.frontend.options import Options
+from torchfuser.frontend.pipeline import Planner
+from torchfuser.frontend.subgraphs import Subgraph
+from torchfuser.ir.target import Example, Target
+from torchfuser.runtime.loader import execute
+from torchfuser.runtime.program import Linked, Runnable, add_user_line
+
+MOST_REMEMBERED_SIZES = 4096
+
+
+class CompiledGraph(Storable):
+    def __init__(self, run: Runnable, *recipe: Any) -> None:
+        super().__init__(*recipe)
+        self._boxed_call = True
+        self.run = run
+
+    def __call__(self, args: Any) -> Any:
+        try:
+            return self.run(args)
+        except Exception as error:
+            add_user_line(error)
+            raise
+
+
+def compile_graph(planner: Planner) -> CompiledGraph:
+    plans = _Plans(planner)
+    if planner.graph.bindings:
+        return CompiledGraph(plans.run, compile_graph, planner)
+    linked = plans.link(*planner.plan(Example()))
+    settings = planner.graph.device, planner.target, planner.options
+    return CompiledGraph(linked.at({}, plans.may_replay), _restore_static, linked.program, *settings)
+
+
+def _restore_static(program: HostProgram, device: torch.device, target: Target, options: Options) -> CompiledGraph:
+    run = Linked(program, device, target, options.overlap_launches).at({}, options.replay)
+    return CompiledGraph(run, _restore_static, program, device, target, options)
+
+
+@dataclass(frozen=True)
+class _Variant:
+    linked: Linked
+    valid: Any  # compiled conditions on the symbols
+    suited: Any
+
+
+class _Plans:
+    """Sizes that no plan suits get a new plan, with no Dynamo recompile."""
+
+    def __init__(self, planner: Planner) -> None:
+        self.planner, self.options = planner, planner.options
+        self.may_replay = self.options.replay and not planner.checked
+        self.variants: list[_Variant] = []
+        self.chosen: dict[tuple[Any, ...], Runnable] = {}
+        self.lock = threading.Lock()
+        self.subgraphs = {id(module): Subgraph(module, self._compile_subgraph) for module in planner.subgraphs}
+        self.measure: Callable[..., Any] = execute(write_measure(planner.graph), {})["measure"]
+
+    def run(self, args: list[Any]) -> Any:
+        sizes = self.measure(args)
+        return (self.chosen.get(sizes) or self._choose(sizes))(args)
+
+    def link(self, plan: Plan, program: HostProgram) -> Linked:
+        program = replace(program, constants=tuple(self.subgraphs.get(id(c), c) for c in program.constants))
+        provided = {"Checked": Checker(plan)} if self.planner.checked else {}
+        return Linked(program, plan.graph.device, self.planner.target, self.options.overlap_launches, **provided)
+
+    def _compile_subgraph(self, module: GraphModule) -> CompiledGraph:
+        return compile_graph(Planner(module, "subgraph", self.planner.graph.device, self.planner.target, self.options))
+
+    def _choose(self, sizes: tuple[Any, ...]) -> Runnable:
+        values = dict(zip(self.planner.graph.bindings, sizes))
+        with self.lock:
+            valid = [variant for variant in self.variants if eval(variant.valid, {}, values)]
+            suited = [variant for variant in valid if eval(variant.suited, {}, values)]
+            last_chance = len(self.variants) >= self.options.max_plans - 1
+            if not suited and not (last_chance and valid):
+                self.variants.append(self._variant(Example(values, general=last_chance)))
+                suited = self.variants[-1:]
+            if len(self.chosen) >= MOST_REMEMBERED_SIZES:
+                self.chosen.clear()
+            run = self.chosen[sizes] = (suited or valid)[0].linked.at(values, self.may_replay)
+        return run
+
+    def _variant(self, example: Example) -> _Variant:
+        plan, program = self.planner.plan(example)
+        sources = [[a.source for a in plan.assumptions if a.required is required] for required in (True, False)]
+        if example.general:
+            sources[1] = ["False"]  # any plan made for these sizes is better
+        valid, suited = (compile(" and ".join(parts) or "True", "<assumptions>", "eval") for parts in sources)
+        return _Variant(self.link(plan, program), valid, suited)

@@ -1,0 +1,95 @@
+"""CUDA graphs themselves: all that replay asks of PyTorch's CUDA module and of the driver."""
+
+import gc
+import threading
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from weakref import WeakSet, WeakValueDictionary
+
+import torch
+
+from torchfuser.runtime import cuda
+
+MEMORY_SHARE = 16  # the graphs of one stream may hold this fraction of the device's memory
+MOST_GRAPHS = 512
+
+_CAPTURING = threading.Lock()  # PyTorch allows one capture at a time
+_pools: WeakValueDictionary[tuple[int, int], "Pool"] = WeakValueDictionary()
+
+
+def library_settings() -> tuple[Any, ...]:
+    """The flags by which cuBLAS and cuDNN choose their kernels. A graph has the choice built in."""
+    flags: Any = torch._C
+    return (
+        flags._get_fp32_precision_getter("cuda", "matmul"),
+        flags._get_fp32_precision_getter("cuda", "conv"),
+        flags._get_cublas_allow_bf16_reduced_precision_reduction(),
+        flags._get_cublas_allow_fp16_reduced_precision_reduction(),
+        flags._get_cublas_allow_fp16_accumulation(),
+        flags._get_blas_preferred_backend(),
+        flags._get_cudnn_enabled(),
+        flags._get_cudnn_benchmark(),
+        flags._get_cudnn_deterministic(),
+        flags._get_deterministic_algorithms(),
+    )
+
+
+def copy(target: int, source: int, nbytes: int, stream: int) -> None:
+    if nbytes:
+        cuda.checked("copying", cuda.driver.cuMemcpyDtoDAsync(target, source, nbytes, stream))
+
+
+def most_pooled_bytes(device: int) -> int:
+    return torch.cuda.get_device_properties(device).total_memory // MEMORY_SHARE
+
+
+def pool_of(device: int, stream: int) -> "Pool":
+    with _CAPTURING:
+        return _pools.setdefault((device, stream), Pool(device, stream))
+
+
+@cache
+def _side_stream(device: int, _stream: int) -> Any:
+    """Not one of PyTorch's own, which it hands out in turn, so that other threads' work could be captured."""
+    handle = cuda.driver.cuStreamCreate(cuda.driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+    return torch.cuda.ExternalStream(int(cuda.checked("creating a stream", handle)), device)
+
+
+class Pool:
+    """The graphs that replay on one stream. They run one at a time and keep nothing, so they share their memory."""
+
+    def __init__(self, device: int, stream: int) -> None:
+        self.device, self.stream = device, stream
+        self.lock = threading.Lock()
+        self.graphs: WeakSet[Any] = WeakSet()
+        self.first: Any = None  # PyTorch retires a pool with its last graph
+        self.nbytes = 0
+
+    def is_full(self) -> bool:
+        return self.nbytes >= most_pooled_bytes(self.device) or len(self.graphs) >= MOST_GRAPHS
+
+    def capture(self, work: Callable[[int], None]) -> Any:
+        """Records what `work` puts on the current stream, which it is given. None of it runs."""
+        graph, side = torch.cuda.CUDAGraph(), _side_stream(self.device, self.stream)
+        current = torch.cuda.current_stream()
+        with _CAPTURING:
+            reserved, collects = torch.cuda.memory_reserved(self.device), gc.isenabled()
+            side.wait_stream(current)  # beginning a capture resets the random state that running graphs read
+            gc.disable()  # destroying an old graph would spoil the capture
+            try:
+                with torch.cuda.stream(side):
+                    with torch.inference_mode(False):  # that state is later updated in any mode
+                        graph.capture_begin(self.first and self.first.pool(), capture_error_mode="thread_local")
+                    try:
+                        work(side.cuda_stream)
+                    finally:
+                        graph.capture_end()
+            finally:
+                if collects:
+                    gc.enable()
+                self.nbytes += max(torch.cuda.memory_reserved(self.device) - reserved, 0)
+            current.wait_stream(side)
+        self.first = self.first or graph
+        self.graphs.add(graph)
+        return graph
