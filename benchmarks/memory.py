@@ -69,7 +69,7 @@ def main():
     for name in (name for name in models.MODELS if match in name):
         model = models.MODELS[name]()
         planned, eager = planned_peak(*model), eager_peak(*model)
-        print(f"{name:20}{planned / 1e6:12.1f}{eager / 1e6:10.1f}{planned / eager:7.2f}", flush=True)
+        print(f"{name:20}{planned / 1e6:12.2f}{eager / 1e6:10.2f}{planned / eager:7.3f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def test_small_groups_run_as_aten_calls():
     fn = lambda x: ((x.relu() @ x).sin() * 2 + 1, x.mul_(3))
     record = check(fn, randn(6, 6), options={"min_group_size": 3}, fallbacks=None, **CLOSE)
     assert "aten.relu.default" in record.fallbacks and "aten.mul.Tensor" in record.fallbacks
-    assert [origin.op for origin in record.launches[0].origins][0] == "sin" and len(record.launches) == 1
+    assert record.launches[0].origin.op == "sin" and len(record.launches) == 1
 
 
 @pytest.mark.parametrize(

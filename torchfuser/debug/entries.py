@@ -108,9 +108,8 @@ def _entries(graph: str, plan: Plan) -> Iterator[tuple[Launch | Call, KernelRepo
 def _call(graph: str, call: Call, context: Context) -> CallReport:
     views = [leaf for leaf in tree_leaves((call.args, call.kwargs)) if isinstance(leaf, View)]
     views += [tensor.view for _, tensor in call.results]
-    elements = lambda view: prod(
-        context.example.estimate(n) for n, stride in zip(view.shape, view.strides) if stride != 0
-    )
+    estimate = context.example.estimate
+    elements = lambda view: prod(estimate(n) for n, stride in zip(view.shape, view.strides) if stride != 0)
     nbytes = sum(elements(view) * view.dtype.itemsize for view in views)
     is_fallback = call.kind is CallKind.FALLBACK
     return CallReport(call.op, call.reason, advice_for(call.reason), graph, call.origin.line, is_fallback, nbytes)

@@ -17,7 +17,7 @@ from torchfuser.runtime.memory import span
 from torchfuser.runtime.program import Linked
 
 ROUNDINGS = 4  # of difference that need no explanation
-JITTERED_RUNS = 12
+MOST_JITTERED_RUNS = 100
 
 _SCRIPT = """\
 {comments}import torch
@@ -69,19 +69,15 @@ class Reference:
 
         So a difference counts only if it is far beyond what a change in the inputs' last bits does to ATen.
         """
-        jittered: list[list[torch.Tensor]] = []
+        noise = torch.Generator().manual_seed(0)
         for number, (got, want) in enumerate(zip(results, self._run(list(map(copy_of, inputs)), sizes))):
             wrong = ~_same(got, want, 0)
-            if not wrong.any():
-                continue
-            noise = torch.Generator().manual_seed(0)
-            jittered = jittered or [self._run([_jitter(x, noise) for x in inputs], sizes) for _ in range(JITTERED_RUNS)]
-            others = [run[number] for run in jittered]
-            if want.is_floating_point():
-                moves = torch.stack([(other.double() - want.double()).abs() for other in others]).nan_to_num(0, 0, 0)
-                wrong &= ~_same(got, want, 4 * moves.amax(0).maximum(moves.median()))
-            for other in others:
-                wrong &= ~_same(got, other, 0)
+            for _ in range(MOST_JITTERED_RUNS):
+                if not wrong.any():
+                    break
+                other = self._run([_jitter(x, noise) for x in inputs], sizes)[number]
+                moved = (other.double() - want.double()).abs().nan_to_num(0, 0, 0)
+                wrong &= ~_same(got, other, 0) & ~_same(got, want, 2 * moved.maximum(moved.median()))
             if wrong.any():
                 at = tuple(wrong.nonzero()[0].tolist())
                 counts = f"{int(wrong.sum())} of {wrong.numel()} elements"
