@@ -47,15 +47,6 @@ class Sample:
         graph.output(graph.call_function(self.function, tuple(inputs)))
         return torch.fx.GraphModule({}, graph)
 
-    def column_major(self) -> "Sample":
-        """The same values, with the order of every input's strides reversed."""
-
-        def relaid(tensor: torch.Tensor) -> torch.Tensor:
-            dims = tuple(reversed(range(tensor.dim())))
-            return tensor.detach().permute(dims).contiguous().permute(dims).requires_grad_(tensor.requires_grad)
-
-        return Sample(self.function, list(map(relaid, self.tensors)), f"column-major {self.description}")
-
 
 def _sample(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Sample:
     leaves, structure = tree_flatten((args, kwargs), is_leaf=lambda leaf: isinstance(leaf, torch.Size))

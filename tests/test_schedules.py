@@ -270,6 +270,18 @@ def test_a_row_that_is_no_power_of_two_is_held_in_chunks(length, dtype):
     took(check_accuracy(fn, randn(21, length, dtype=dtype), randn(length, dtype=dtype), target=SMALL_GPU), "chunks")
 
 
+@pytest.mark.parametrize("other", [0.0, -0.25, torch.inf])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_row_sum_of_a_one_hot_needs_no_reduction(other, dynamic):
+    def fn(x, target, scale):
+        hot = torch.where(torch.arange(x.shape[1], device=x.device) == target, scale, other)
+        return x * hot.sum(1, keepdim=True)
+
+    target, scale = randint(-20, 60, 12, 1), randn(12, 1).index_fill(0, randint(0, 12, 4), -0.0)
+    record = check(fn, randn(12, 37), target, scale, dynamic=dynamic, exact=other != -0.25)
+    assert all("pointwise" in style for style in record.styles) == (not dynamic or other == 0)
+
+
 def test_rows_shorter_than_a_vector_share_an_aligned_window():
     fn = lambda x: (torch.cat([x, x], 1), x[::2].float().mean(2, keepdim=True))
     took(check(fn, randint(0, 9, 70, 1, 1, dtype=torch.int32), target=SMALL_GPU), "2-D tiles")

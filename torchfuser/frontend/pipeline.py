@@ -21,6 +21,7 @@ from torchfuser.frontend.subgraphs import called_subgraphs
 from torchfuser.ir.target import Example, Target
 from torchfuser.ir.tensor import Call, CallKind
 from torchfuser.lowering.graph import lower
+from torchfuser.runtime.collector import collector_paused
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.partition import Group, partition
 
@@ -33,6 +34,7 @@ GROUP_TOO_SMALL = "its fusion group is smaller than the option min_group_size"
 class Planner:
     """The stages that do not depend on the values of sizes run once, here."""
 
+    @collector_paused()  # nearly all that planning allocates stays alive, so collections would only walk it
     def __init__(self, module: GraphModule, role: str, device: torch.device, target: Target, options: Options) -> None:
         self.role, self.target, self.options = role, target, options
         self.dump, self.checked = Dump(role), checking()
@@ -53,6 +55,7 @@ class Planner:
             self.graph.unchecked = list(self.graph.inputs)
         self.dump.partitioned(module, self.partitioned)
 
+    @collector_paused()
     def plan(self, example: Example) -> tuple[Plan, HostProgram]:
         began = time.perf_counter()
         plan = make_plan(self.graph, self.partitioned, Context(self.target, example))

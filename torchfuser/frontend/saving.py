@@ -18,6 +18,7 @@ from torch.types import py_sym_types
 from torch.utils.checkpoint import CheckpointPolicy
 
 from torchfuser.lowering.registry import lowering_of
+from torchfuser.runtime.collector import collector_paused
 
 BYTE = 256  # the cost of moving one, in units of one fused op on it
 NEVER = 1 << 20  # times the usual cost, for what is only a last resort
@@ -30,6 +31,7 @@ def split_forward_and_backward(joint: GraphModule, inputs: Any, **settings: Any)
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
 
 
+@collector_paused()
 def _choose(pytorchs_choice: Any, graph: Graph, info: Any, memory_budget: float = 1) -> list[Node]:
     # Checkpointing and a memory budget are the user's own policy, and higher-order ops have rules of theirs.
     if memory_budget != 1 or any(map(_has_own_policy, graph.nodes)):

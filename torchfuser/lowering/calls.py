@@ -1,6 +1,7 @@
 """Tells library calls from fallbacks, for the nodes that do not become kernels."""
 
 import re
+from functools import cache
 from typing import Any
 
 import torch
@@ -37,6 +38,7 @@ _REASONS = {
 }
 
 
+@cache
 def library_of(target: Any) -> Library | None:
     if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten" or target._schema.is_mutable:
         return None

@@ -1,6 +1,5 @@
 """CUDA graphs themselves: all that replay asks of PyTorch's CUDA module and of the driver."""
 
-import gc
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -10,6 +9,7 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 
 from torchfuser.runtime import cuda
+from torchfuser.runtime.collector import collector_paused
 
 MEMORY_SHARE = 16  # the graphs of one stream may hold this fraction of the device's memory
 MOST_GRAPHS = 512
@@ -73,23 +73,18 @@ class Pool:
         """Records what `work` puts on the current stream, which it is given. None of it runs."""
         graph, side = torch.cuda.CUDAGraph(), _side_stream(self.device, self.stream)
         current = torch.cuda.current_stream()
-        with _CAPTURING:
-            reserved, collects = torch.cuda.memory_reserved(self.device), gc.isenabled()
+        with _CAPTURING, collector_paused():  # destroying an old graph would spoil the capture
+            reserved = torch.cuda.memory_reserved(self.device)
             side.wait_stream(current)  # beginning a capture resets the random state that running graphs read
-            gc.disable()  # destroying an old graph would spoil the capture
-            try:
-                with torch.cuda.stream(side):
-                    with torch.inference_mode(False):  # that state is later updated in any mode
-                        graph.capture_begin(self.first and self.first.pool(), capture_error_mode="thread_local")
-                    try:
-                        work(side.cuda_stream)
-                    finally:
-                        graph.capture_end()
-            finally:
-                if collects:
-                    gc.enable()
-                self.nbytes += max(torch.cuda.memory_reserved(self.device) - reserved, 0)
+            with torch.cuda.stream(side):
+                with torch.inference_mode(False):  # that state is later updated in any mode
+                    graph.capture_begin(self.first and self.first.pool(), capture_error_mode="thread_local")
+                try:
+                    work(side.cuda_stream)
+                finally:
+                    graph.capture_end()
             current.wait_stream(side)
+            self.nbytes += max(torch.cuda.memory_reserved(self.device) - reserved, 0)
         self.first = self.first or graph
         self.graphs.add(graph)
         return graph

@@ -20,6 +20,7 @@ from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import Size, divides, exact_quotient, magnitude, nonnegative, product, tidy
 from torchfuser.ir.tensor import Tensor
 from torchfuser.schedule.inlining import Inliner, Placement, Refusal
+from torchfuser.schedule.one_hot import closed_form
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +103,8 @@ def fuse(seeds: Sequence[Seed], stored: Collection[Tensor]) -> Fusion:
             offset, value = inline(seed.offset, substitution), inline(seed.body, substitution)
             stores.append(Store(seed.tensor.storage, offset, value))
     fusion = Fusion(tuple(factors), tuple(stores))
+    if any(closed_form(node) is not node for node in fusion.nodes):
+        fusion = Fusion(fusion.factors, tuple(map(Rewriter({}, closed_form), stores)))
 
     factors, split = _factored(factors, [node for node in fusion.nodes if isinstance(node, Digit)], required=False)
     fusion = fusion.substitute(factors, split) if split else fusion

@@ -112,6 +112,9 @@ def schedule(shape: Shape) -> list[Tiling]:
         blocks[0] = min(area, power_of_two_above(lengths[0]))
     else:
         side = 1 << area.bit_length() // 2 if transposed else context.rules.pointwise_row_bytes // accesses.itemsize
+        # With no operand for rows to share, one long run spreads each row's own values over the most elements.
+        if not transposed and all(axes[-2] in a.strides for a in accesses.all if axes[-1] in a.strides):
+            side = area
         side = min(max(side, area // power_of_two_above(lengths[-2]), accesses.width), area)
         blocks[-1] = max(fitting_block(lengths[-1], side), min(power_of_two_above(lengths[-1]), 32, side))
         blocks[-2] = min(area // blocks[-1], power_of_two_above(lengths[-2]))
