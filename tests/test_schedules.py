@@ -282,6 +282,19 @@ def test_the_row_sum_of_a_one_hot_needs_no_reduction(other, dynamic):
     assert all("pointwise" in style for style in record.styles) == (not dynamic or other == 0)
 
 
+def test_a_split_reduction_whose_rows_are_all_the_same():
+    def fn(x):
+        both = torch.cat([x, x], 2)
+        return both - both.amin((0, 1), keepdim=True) > x
+
+    took(check(fn, randn(301, 12, 1), target=SMALL_GPU), "split")
+
+
+def test_a_split_reduction_beside_a_copy_of_one_of_its_rows():
+    fn = lambda x: ((x % 2).sum((2, 1)), x[0].clone(), (x % 2).relu())
+    took(check(fn, randint(0, 9, 16, 2, 12).permute(1, 2, 0), target=SMALL_GPU), "split")
+
+
 def test_rows_shorter_than_a_vector_share_an_aligned_window():
     fn = lambda x: (torch.cat([x, x], 1), x[::2].float().mean(2, keepdim=True))
     took(check(fn, randint(0, 9, 70, 1, 1, dtype=torch.int32), target=SMALL_GPU), "2-D tiles")

@@ -88,6 +88,9 @@ def _spread(fusion: Fusion, accesses: Accesses) -> tuple[Fusion, list[Axis], fro
     kept = [factor for factor in order if factor not in over]
     if not kept or accesses.nbytes < context.target.bytes_per_launch:
         return unspread
+    # Spread factors join the kept ones in a tile axis, whose lanes would repeat a store that spans only the former.
+    if any(not over.isdisjoint(store.axes) and not store.axes.issuperset(kept) for store in fusion.stores):
+        return unspread
     if tail := order[order.index(kept[-1]) + 1 :]:  # channels-last group norm: a group's few channels, then the next's
         short = context.estimate(product(f.extent for f in tail)) * accesses.itemsize < context.rules.column_bytes
         return (fusion, order, frozenset(tail)) if short and len(tail) < len(over) else unspread

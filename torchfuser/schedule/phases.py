@@ -99,7 +99,8 @@ class Split:
         for node in postorder(stores, operands=lambda node: () if known(node) else node.operands):
             if isinstance(node, Expr) and known(node):
                 if node not in self.saved:
-                    self.saved[node] = self._scratch("combined", node, [a for a in self.order if a in node.axes])
+                    # One for each row, like the partials that it comes from, even if all rows are known to be equal.
+                    self.saved[node] = self._scratch("combined", node, [a for a in self.order if a not in self.over])
                 loads[node] = Load(self.saved[node].tensor, self.saved[node].offset)
         return tuple(map(Rewriter(loads), stores))
 
