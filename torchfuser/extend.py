@@ -10,12 +10,14 @@ from torchfuser.ir.expr import Expr, apply, cast, const, where
 from torchfuser.ir.nest import Binding, Tiling
 from torchfuser.ir.tensor import View
 from torchfuser.lowering.registry import LOWERINGS, Lowering, Op, Unsupported
+from torchfuser.schedule.accesses import Accesses
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.inlining import Refusal
 from torchfuser.schedule.registry import SCHEDULERS, Scheduler
 
 __all__ = [
+    "Accesses",
     "Binding",
     "Context",
     "Expr",
