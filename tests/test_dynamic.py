@@ -110,6 +110,23 @@ def test_the_general_plan_covers_every_size(name):
     assert len({id(plan.graph) for plan in record.plans}) == len(record.plans)
 
 
+DIFFERENCES = {
+    "two symbols": lambda x, y: x.shape[1] - y.shape[0],
+    "a symbol and its half": lambda x, y: x.shape[1] - x.shape[1] // 2,
+    "a number and a symbol": lambda x, y: 30 - y.shape[0],
+    "a symbol and a large number": lambda x, y: x.shape[1] - 1000,
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_sizes_that_are_differences(name):
+    def fn(x, y):
+        part = x.narrow(1, 0, DIFFERENCES[name](x, y))
+        return part.flip(1).contiguous(), part.sin().contiguous().t().softmax(-1), part.copy_(part.flip(1)).var(0)
+
+    check(fn, randn(3, 1010), randn(7), more=[(randn(5, 1003), randn(9))], dynamic=True, fallbacks=None, **CLOSE)
+
+
 def test_slices_that_become_empty():
     def fn(x):
         tail = x[:, 2:]

@@ -163,6 +163,17 @@ def test_a_returned_alias_of_an_input_inside_its_storage(grad):
     check(fn, randn(6, 8, 6)[..., 3:].permute(1, 2, 0), randn(3, grad=grad), dynamic=True, fallbacks=None)
 
 
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("options", [{}, {"unfused_ops": ["copy"]}], ids=["fused", "unfused"])
+def test_a_returned_slice_of_an_overwritten_input_with_gaps(options, grad):
+    def fn(x, w):
+        return x.copy_(x.flip(2)).narrow(1, 1, x.size(1) - 2), x.transpose(0, 1)[::2].sum(2) * w
+
+    inputs = lambda *shape: (randn(*shape)[..., 1:], randn(1, grad=grad))
+    settings = {"dynamic": True, "options": options, "fallbacks": None, "rtol": 1e-5, "atol": 1e-5}
+    check(fn, *inputs(7, 12, 6), more=[inputs(5, 8, 34)], **settings)
+
+
 def test_an_input_with_dynamic_strides_is_written_by_kernels():
     fn = lambda x, y: (x.mul_(2), y[1:].add_(x[1:]).sum(1))
     inputs = lambda rows, gap: (randn(rows, 40 + gap)[:, :40], randn(2 * rows, 40)[::2])

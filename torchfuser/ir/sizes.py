@@ -131,5 +131,13 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
 
 @memoized
 def magnitude(size: Size) -> int:
-    """A number that orders nested strides and compares volumes, with no example sizes at hand."""
-    return evaluate(size, dict.fromkeys(symbols_in(size), 1000))
+    """A number that orders nested strides and compares volumes, with no example sizes at hand.
+
+    Indices rely on it: multiplying a size by any other but 1 must raise its magnitude. So the terms of a
+    difference, such as `s0 - s1` or `512 - s0`, are not allowed to cancel.
+    """
+    if type(size) is int:
+        return size
+    values = dict.fromkeys(symbols_in(size), 1000)
+    terms = [evaluate(tidy(term), values) for term in sympy.Add.make_args(size)]
+    return sum(terms) if max(terms) < 0 else max(sum(terms), sum(map(abs, terms)) // 4)
