@@ -24,7 +24,8 @@ def test_examples(page, tmp_path, monkeypatch, capsys, own_registries):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(explain, "target_for", lambda device: H100)
     monkeypatch.setenv("TORCHFUSER_DUMP", "1" if "tour" in page else "")
-    assert (code := blocks(page, "python"))
+    code = blocks(page, "python")
+    assert code
     (tmp_path / "example.py").write_text("\n\n".join(code))
     runpy.run_path("example.py")
     printed = "".join(capsys.readouterr())

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import DEVICE, SMALL_GPU, check, randint, randn, recording
+from tests.harness import DEVICE, SMALL_GPU, assert_same, check, observe, randint, randn, recording
 from torchfuser import IndexOutOfRange
 from torchfuser.ir.tensor import Call
 
@@ -172,6 +172,30 @@ def test_a_returned_slice_of_an_overwritten_input_with_gaps(options, grad):
     inputs = lambda *shape: (randn(*shape)[..., 1:], randn(1, grad=grad))
     settings = {"dynamic": True, "options": options, "fallbacks": None, "rtol": 1e-5, "atol": 1e-5}
     check(fn, *inputs(7, 12, 6), more=[inputs(5, 8, 34)], **settings)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_returned_slice_of_an_overwritten_input_that_requires_grad(dynamic):
+    def step(leaf, update):
+        x = (leaf * 2)[..., 1:]
+        return update(x), x
+
+    fn = lambda x: x.mul_(3).narrow(1, 1, x.size(1) - 2)
+    leaf = randn(7, 12, 6, grad=True)
+    with recording() as record:
+        got = observe(step, (leaf, torch.compile(fn, backend="torchfuser", dynamic=dynamic)))
+    assert_same(got, observe(step, (leaf, fn)))
+    assert record.launched
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_what_was_copied_into_an_input_is_no_alias_of_it(grad):
+    def fn(x, z, w):
+        y, doubled = x.sin(), z * 2
+        x.copy_(y), z.mul_(2)
+        return y, y[1:], doubled[1:], z[1:], y * w
+
+    check(fn, randn(4, 5), randn(4, 5), randn(5, grad=grad))
 
 
 def test_an_input_with_dynamic_strides_is_written_by_kernels():

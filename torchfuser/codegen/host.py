@@ -22,12 +22,10 @@ from torchfuser.ir.sizes import size_text
 from torchfuser.ir.tensor import Call, CallKind, Graph, HostValue, Library, Tensor, View
 
 _PRELUDE = """\
-# The runtime provides the kernels, and the capitalised names that are not defined here.
+# The runtime provides Empty, View, Span, Traced, CurrentStream, Constants and the kernels.
 import math
 import torch
 """
-# These keep their operand's real offset. AOTAutograd rebuilds a returned view of a mutated input from the traced one.
-_NEW_VERSION = re.compile(r"aten\.(copy|(slice|select|diagonal|as_strided)_scatter)\.")
 
 
 @dataclass(frozen=True)
@@ -177,8 +175,6 @@ class _HostWriter:
         self.lines += [f"{symbol} = {source}" for symbol, source in call.bindings.items()]
         for _, tensor in results:
             self._conform(tensor, call.op)
-            if self.last_use.get(tensor) == len(self.plan.steps) and _NEW_VERSION.match(call.op) and not tensor.opaque:
-                self.lines.append(f"{tensor.name} = StartingAt({tensor.name}, {size_text(tensor.start)})")
 
     def _function(self, target: Any, library: Library | None = None) -> str:
         name, module = getattr(target, "__name__", ""), getattr(target, "__module__", "")

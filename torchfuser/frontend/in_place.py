@@ -8,19 +8,27 @@ Custom ops and users' Triton kernels are traced as cloning what they mutate, and
 """
 
 import operator
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2
 from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_functional
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
-from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
+from torchfuser.frontend.fx_views import (
+    base_of,
+    is_new_version,
+    is_view,
+    known_equal,
+    operand_of,
+    operands_of,
+    readers_of,
+    same_window,
+    traced_view,
+    value_of,
+)
 from torchfuser.lowering.mutation import IN_PLACE, same_memory
 from torchfuser.lowering.registry import aten
 
@@ -38,34 +46,26 @@ class _Update:
     steps: list[Node]  # the new version first, and last the op that brings in new elements
 
 
-def write_in_place(graph: Graph, saves_tensors: bool) -> None:
-    """A version that is saved for a backward pass needs memory of its own. One that the user gets is the input."""
+def write_in_place(graph: Graph) -> None:
     position = {node: number for number, node in enumerate(graph.nodes)}
     rewrites = []
     for copy in graph.find_nodes(op="call_function", target=aten.copy_.default):
-        memory, result = _operand(copy), _operand(copy, 1)
-        version = _base(result)
-        if memory.op != "placeholder" or version.op == "placeholder":
-            continue
-        if saves_tensors and any(user.op == "output" for user in _uses(version)):
-            continue
-        if _same_window(_value(result), _value(version), _value(memory), _value(memory)):
-            if updates := _updates_ending_in(copy, position):
-                rewrites.append((copy, updates))
-            else:
-                graph.output_node().replace_input_with(result, copy)
+        result = operand_of(copy, 1)
+        saved = any(user.op == "output" for user in readers_of(base_of(result)))  # then it needs memory of its own
+        if is_new_version(result, operand_of(copy)) and not saved and (updates := _updates_ending_in(copy, position)):
+            rewrites.append((copy, updates))
     for copy, updates in rewrites:
         for update in updates:
             _rewrite(graph, update)
-        copy.replace_all_uses_with(_operand(copy))
+        copy.replace_all_uses_with(operand_of(copy))
         graph.erase_node(copy)
     for node in list(graph.nodes):
         if (operand := _cloned_operand(node)) and _is_fresh(operand) and len(operand.users) == 1:
             # What a formula gave is about to change, so from here on it must be known as memory alone.
-            with graph.inserting_before(_operand(node)):
+            with graph.inserting_before(operand_of(node)):
                 memory = graph.call_function(as_memory, (operand,))
-            memory.meta["val"] = _value(operand)
-            _operand(node).replace_input_with(operand, memory)
+            memory.meta["val"] = value_of(operand)
+            operand_of(node).replace_input_with(operand, memory)
             _skip_clone(node, memory)
 
 
@@ -74,14 +74,14 @@ def as_memory(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _updates_ending_in(copy: Node, position: dict[Node, int]) -> list[_Update] | None:
-    memory, version = _operand(copy), _base(_operand(copy, 1))
+    memory, version = operand_of(copy), base_of(operand_of(copy, 1))
     updates = []
     while version is not memory:
         update = _update_that_makes(version)
         if update is None:
             return None
         begun, own = position[update.steps[-1]], {*update.steps, copy}
-        if any(position[user] > begun for user in _uses(update.old) if user not in own):
+        if any(position[user] > begun for user in readers_of(update.old) if user not in own):
             return None
         updates.append(update)
         version = update.old
@@ -92,34 +92,36 @@ def _update_that_makes(version: Node) -> _Update | None:
     cloned = _cloned_operand(version)
     if not cloned and not _is_scatter(version):
         return None
-    operand = cloned or _operand(version)
-    update = _Update(_base(operand), [version, _operand(version)] if cloned else [version])
-    whole, old = _value(operand), _value(update.old)
-    if not _same_window(_value(version), _value(version), whole, old) or not _equal([whole.numel()], [old.numel()]):
+    operand = cloned or operand_of(version)
+    update = _Update(base_of(operand), [version, operand_of(version)] if cloned else [version])
+    whole, old = value_of(operand), value_of(update.old)
+    if not same_window(value_of(version), value_of(version), whole, old) or not known_equal(
+        [whole.numel()], [old.numel()]
+    ):
         return None
     while inner := _put_back_by(update.steps[-1], update.old):
         update.steps.append(inner)
     # Its other operands must not change under it.
-    return update if list(map(_base, _operands(update.steps[-1]))).count(update.old) == 1 else None
+    return update if list(map(base_of, operands_of(update.steps[-1]))).count(update.old) == 1 else None
 
 
 def _cloned_operand(result: Node) -> Node | None:
     """For a result of a custom op or Triton kernel that is the new version of an operand: that operand."""
     if result.target is not operator.getitem:
         return None
-    call, key = _operand(result), result.args[1]
+    call, key = operand_of(result), result.args[1]
     kwargs: Any = call.kwargs
     operand = None
     if call.target is auto_functionalized_v2 and isinstance(key, int):
-        number = key - len(_value(call)) + len(kwargs["_all_bases"])  # they follow the op's own results
+        number = key - len(value_of(call)) + len(kwargs["_all_bases"])  # they follow the op's own results
         operand = kwargs["_all_bases"][number] if number >= 0 else None
     elif call.target is triton_kernel_wrapper_functional:
         operand = kwargs["kwargs"][key]
-    return operand if operand and _operands(call).count(operand) == 1 else None
+    return operand if operand and operands_of(call).count(operand) == 1 else None
 
 
 def _skip_clone(result: Node, operand: Node) -> None:
-    call = _operand(result)
+    call = operand_of(result)
     kwargs: Any = call.kwargs
     if call.target is auto_functionalized_v2:
         cloned = kwargs.get("_only_clone_these_bases", range(len(kwargs["_all_bases"])))
@@ -133,12 +135,12 @@ def _skip_clone(result: Node, operand: Node) -> None:
 def _is_fresh(node: Node) -> bool:
     """Whether a value has memory that it shares with nothing before it."""
     if node.target is same_memory:
-        return _operand(node).target is as_memory or _is_fresh(_operand(node))
-    op = _operand(node).target if node.target is operator.getitem else node.target
+        return operand_of(node).target is as_memory or _is_fresh(operand_of(node))
+    op = operand_of(node).target if node.target is operator.getitem else node.target
     return (
         isinstance(op, torch._ops.OpOverload)
         and op.namespace == "aten"
-        and not _is_view(node)
+        and not is_view(node)
         and not op._schema.is_mutable
     )
 
@@ -147,20 +149,20 @@ def _put_back_by(outer: Node, old: Node) -> Node | None:
     """The scatter whose result `outer` only returns to the place in `old` that its operand came from."""
     if outer.target not in _OVERWRITTEN_VIEW:
         return None
-    inner = _base(_operand(outer, 1))
-    if not _is_scatter(inner) or _base(_operand(inner)) is not old or set(_uses(inner)) != {outer}:
+    inner = base_of(operand_of(outer, 1))
+    if not _is_scatter(inner) or base_of(operand_of(inner)) is not old or set(readers_of(inner)) != {outer}:
         return None
     # Follow the views that lie between the two from the inner one's operand, and see where they end.
-    place, views, node = _value(_operand(inner)), [], _operand(outer, 1)
+    place, views, node = value_of(operand_of(inner)), [], operand_of(outer, 1)
     while node is not inner:
         views.append(node)
-        node = _operand(node)
+        node = operand_of(node)
     for view in reversed(views):
         if view.target not in (aten.permute.default, aten.unsqueeze.default, aten.alias.default, aten.squeeze.dims):
             return None
-        place = _traced(view.target, place, *view.args[1:])
+        place = traced_view(view.target, place, *view.args[1:])
     region = _region(outer)
-    return inner if _same_window(place, _value(old), region, _value(old)) else None
+    return inner if same_window(place, value_of(old), region, value_of(old)) else None
 
 
 def _rewrite(graph: Graph, update: _Update) -> None:
@@ -168,7 +170,7 @@ def _rewrite(graph: Graph, update: _Update) -> None:
         _skip_clone(update.steps[0], cloned)
         return
     scatter = update.steps[-1]
-    operand = _operand(scatter)
+    operand = operand_of(scatter)
 
     def insert(target: Any, args: Any, kwargs: Any, value: torch.Tensor) -> Node:
         with graph.inserting_before(scatter):
@@ -177,11 +179,11 @@ def _rewrite(graph: Graph, update: _Update) -> None:
         return node
 
     if scatter.target in IN_PLACE:
-        insert(IN_PLACE[scatter.target], scatter.args, scatter.kwargs, _value(operand))
+        insert(IN_PLACE[scatter.target], scatter.args, scatter.kwargs, value_of(operand))
     else:
         view = _OVERWRITTEN_VIEW[scatter.target]
         region = insert(view, (operand, *scatter.args[2:]), scatter.kwargs, _region(scatter))
-        insert(aten.copy_.default, (region, scatter.args[1]), {}, _value(region))
+        insert(aten.copy_.default, (region, scatter.args[1]), {}, value_of(region))
     for number, node in enumerate(update.steps):
         node.target, node.args, node.kwargs = same_memory, node.args[:1], {}
         if number:
@@ -202,58 +204,4 @@ def _is_scatter(node: Node) -> bool:
 
 
 def _region(scatter: Node) -> torch.Tensor:
-    return _traced(_OVERWRITTEN_VIEW[scatter.target], scatter.args[0], *scatter.args[2:], **scatter.kwargs)
-
-
-def _traced(view: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    args, kwargs = map_arg((args, kwargs), _value)
-    with args[0].fake_mode, enable_python_dispatcher():
-        return view(*args, **kwargs)
-
-
-def _same_window(view: torch.Tensor, base: torch.Tensor, other: torch.Tensor, other_base: torch.Tensor) -> bool:
-    """Whether two views would be the same elements if their bases started at one address."""
-    describe = lambda v, b: [*v.shape, v.storage_offset() - b.storage_offset()]
-    if view.dtype != other.dtype or not _equal(describe(view, base), describe(other, other_base)):
-        return False
-    return all(_equal([n], [1]) or _equal([a], [b]) for n, a, b in zip(view.shape, view.stride(), other.stride()))
-
-
-def _equal(left: list[Any], right: list[Any]) -> bool:
-    return len(left) == len(right) and all(statically_known_true(a == b) for a, b in zip(left, right))
-
-
-def _operand(node: Node, number: int = 0) -> Node:
-    operand = node.args[number]
-    assert isinstance(operand, Node)
-    return operand
-
-
-def _operands(node: Node) -> list[Node]:
-    """With repeats."""
-    return [leaf for leaf in tree_leaves((node.args, node.kwargs)) if isinstance(leaf, Node)]
-
-
-def _value(node: Node) -> Any:
-    return node.meta["val"]
-
-
-def _is_view(node: Node) -> bool:
-    if node.target is operator.getitem:
-        return _is_view(_operand(node))
-    return getattr(node.target, "is_view", False) or node.target is aten._unsafe_view.default
-
-
-def _base(node: Node) -> Node:
-    while _is_view(node):
-        node = _operand(node)
-    return node
-
-
-def _uses(node: Node) -> Iterator[Node]:
-    """The nodes that read a tensor's elements, through any views."""
-    for user in node.users:
-        if _is_view(user) and user.args[0] is node:
-            yield from _uses(user)
-        elif user.target not in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default):
-            yield user
+    return traced_view(_OVERWRITTEN_VIEW[scatter.target], scatter.args[0], *scatter.args[2:], **scatter.kwargs)

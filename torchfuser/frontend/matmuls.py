@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
 
 from torchfuser.frontend.decompositions import decomposes
+from torchfuser.frontend.fx_views import is_view
 from torchfuser.lowering.registry import aten, lowering_of
 from torchfuser.lowering.symbols import traced_sizes
 
@@ -99,7 +100,6 @@ def absorb_biases(graph: Graph) -> None:
 
 
 def _feeds_kernel(node: Node) -> bool:
-    is_view = lambda user: getattr(user.target, "is_view", False)
     return any(_feeds_kernel(user) if is_view(user) else lowering_of(user.target) for user in node.users)
 
 

@@ -17,6 +17,7 @@ from torchfuser.frontend.cleanup import clean_up
 from torchfuser.frontend.in_place import write_in_place
 from torchfuser.frontend.matmuls import absorb_biases
 from torchfuser.frontend.options import Options
+from torchfuser.frontend.returned_aliases import return_views_of_inputs
 from torchfuser.frontend.subgraphs import called_subgraphs
 from torchfuser.ir.target import Example, Target
 from torchfuser.ir.tensor import Call, CallKind
@@ -42,7 +43,8 @@ class Planner:
         unwrap_random_ops(module.graph, device)
         clean_up(module.graph)
         absorb_biases(module.graph)
-        write_in_place(module.graph, saves_tensors=role != "inference")
+        return_views_of_inputs(module.graph)
+        write_in_place(module.graph)
         unfused = {node.name: NAMED_IN_OPTIONS for node in module.graph.nodes if options.leaves_unfused(node.target)}
         while True:  # new calls may leave other groups too small
             self.graph = lower(module, device, unfused)

@@ -17,6 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.types import py_sym_types
 from torch.utils.checkpoint import CheckpointPolicy
 
+from torchfuser.frontend.fx_views import is_view
 from torchfuser.lowering.registry import lowering_of
 from torchfuser.runtime.collector import collector_paused
 
@@ -47,16 +48,10 @@ def _has_own_policy(node: Node) -> bool:
     return unusual_input or partitioners.must_recompute(node) or isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
-def _is_view(node: Node) -> bool:
-    return getattr(node.target, "is_view", False) or (
-        node.target is operator.getitem and _is_view(node.all_input_nodes[0])
-    )
-
-
 def _fuses(node: Node) -> bool:
     if node.target is operator.getitem:
         return _fuses(node.all_input_nodes[0])
-    return lowering_of(node.target) is not None or _is_view(node) or isinstance(node.meta.get("val"), py_sym_types)
+    return lowering_of(node.target) is not None or is_view(node) or isinstance(node.meta.get("val"), py_sym_types)
 
 
 class _Cut:
@@ -75,19 +70,19 @@ class _Cut:
             users = [user for user in node.users if user.op == "output" or self.in_forward(user)]
             groups = {group[user] for user in users if user in group}
             group[node] = min(groups, default=len(self.nodes)) if _fuses(node) else place
-            if len(groups) > 1 or any(_is_view(user) and user in self.distant for user in users):
+            if len(groups) > 1 or any(is_view(user) and user in self.distant for user in users):
                 self.distant.add(node)
-            if node in self.distant or any(not _fuses(u) or (_is_view(u) and u in self.stored) for u in users):
+            if node in self.distant or any(not _fuses(u) or (is_view(u) and u in self.stored) for u in users):
                 self.stored.add(node)
             later = [user for user in node.users if user not in users]
-            if any(not _fuses(user) for user in later) or any(_is_view(u) and u in self.feeds_call for u in node.users):
+            if any(not _fuses(user) for user in later) or any(is_view(u) and u in self.feeds_call for u in node.users):
                 self.feeds_call.add(node)
 
     def _cost_to_save(self, node: Node) -> int | None:
         value = node.meta.get("val")
         if isinstance(value, py_sym_types):
             return 1 if isinstance(value, torch.SymInt) else NEVER
-        if not isinstance(value, torch.Tensor) or _is_view(node):
+        if not isinstance(value, torch.Tensor) or is_view(node):
             return None  # a view costs what its base does, and shows the backward pass that they are one tensor
         # An input that the forward pass overwrites no longer holds what the backward pass needs.
         return (self.nbytes(node) + 1) * BYTE * (NEVER if node in self.mutated else 1 if node in self.stored else 2)
@@ -95,7 +90,7 @@ class _Cut:
     def _cost_to_recompute(self, node: Node) -> int | None:
         if node.op == "placeholder":
             return None
-        if not self.in_forward(node) or node.op == "get_attr" or node.target is operator.getitem or _is_view(node):
+        if not self.in_forward(node) or node.op == "get_attr" or node.target is operator.getitem or is_view(node):
             return 0
         value = node.meta.get("val")
         if isinstance(value, py_sym_types):
@@ -144,7 +139,7 @@ class _Cut:
 
         The gradient of relu(batch_norm(x)) needs x, and so need not also read the result of the relu.
         """
-        fused = [node for node in self.backward if _fuses(node) and not _is_view(node)]
+        fused = [node for node in self.backward if _fuses(node) and not is_view(node)]
         read = set().union(*(self._sources(operand, saved) for node in fused for operand in node.all_input_nodes))
         for node in fused:
             for operand in node.all_input_nodes:

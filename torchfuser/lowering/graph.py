@@ -246,8 +246,6 @@ class _GraphLowering:
         name = call.origin.node + path.replace("[", "__").replace("]", "")
         self.symbols.bind(value, name, call.bindings)
         tensor = self._buffer(name, value, call.origin)
-        if not tensor.opaque:
-            tensor.start = self.symbols.size(value.storage_offset())
         call.results.append((path, tensor))
         return self.symbols.number(value) if is_number(value) and self.symbols.knows(value) else tensor.view
 

@@ -43,13 +43,3 @@ def as_traced(
     distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
     copy[distinct] = tensor[distinct]
     return copy
-
-
-def starting_at(tensor: torch.Tensor, start: int) -> torch.Tensor:
-    """The same elements at another offset in their storage."""
-    if tensor.storage_offset() == start:
-        return tensor
-    length = span(tensor.shape, tensor.stride())
-    moved = tensor.new_empty(start + length)
-    moved[start:] = view(tensor, (length,), (1,), 0)
-    return view(moved, tuple(tensor.shape), tensor.stride(), start)

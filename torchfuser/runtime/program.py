@@ -51,7 +51,6 @@ class Linked:
             "View": memory.view,
             "Span": memory.span,
             "Traced": memory.as_traced,
-            "StartingAt": memory.starting_at,
             "CurrentStream": partial(torch._C._cuda_getCurrentRawStream, gpu) if gpu is not None else lambda: None,
             "Constants": program.constants,
             "UserLines": program.user_lines,
