@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests import graph_stand_in
-from tests.harness import DEVICE, randint, randn, recording
+from tests.harness import DEVICE, assert_same, copy_of, observe, randint, randn, recording
+from tests.test_random_programs import each_program
 from torchfuser.runtime import capture, replay
 
 CALLS = 14
@@ -201,6 +202,22 @@ def test_attention_with_dropout_trains_as_without_replay(backend):
             torch.manual_seed(1)
             gradients.append([torch.autograd.grad(run(x, w), w)[0].cpu() for _ in range(CALLS)])
     torch.testing.assert_close(*gradients)
+
+
+def test_random_programs_give_what_direct_launches_give(graphs, monkeypatch, request):
+    def repeat(program):
+        torch.compiler.reset()
+        fn, args = program.function(), program.calls()[0]
+        want = observe(compiled(fn, replay=False), copy_of(args))
+        run, fixed = compiled(fn), copy_of(args)
+        for _ in range(5):
+            for tensor, original in zip(fixed, args):
+                tensor.untyped_storage().copy_(original.untyped_storage())
+            assert_same(observe(run, fixed), want, exact=True)
+
+    monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
+    each_program(repeat, 200, 200 if request.config.getoption("--exhaustive") else 15)
+    assert graphs.replayed >= 15
 
 
 def test_each_size_and_integer_has_its_own_graph(graphs):

@@ -81,14 +81,16 @@ def test_the_summary_fits_two_screens_and_the_full_text_has_everything():
     assert all(kernel.name in report.text(full=True) for kernel in report.kernels)
 
 
+@pytest.mark.quick
 def test_saving(report, tmp_path):
-    for name in ("plan.json", "plan.txt"):
+    for name in ("plan.json", "plan.txt", "plan.html"):
         report.save(tmp_path / name)
     data = json.loads((tmp_path / "plan.json").read_text())
     assert [step["name"] for step in data["steps"] if "name" in step] == [kernel.name for kernel in report.kernels]
     assert all(data["kernel_texts"][kernel.name]["triton"] in kernel.source for kernel in report.kernels)
     (first_product,) = [n for n, step in enumerate(data["steps"]) if "addmm" in step.get("op", "")][:1]
     assert "layer_norm" in data["steps"][data["steps"][first_product]["reads"][0]]["name"]
+    assert report.kernels[0].name in (tmp_path / "plan.html").read_text()
     assert (tmp_path / "plan.txt").read_text().startswith("torchfuser on")
     with pytest.raises(ValueError, match=r"saved as \.html, \.json, \.txt"):
         report.save(tmp_path / "model.py")

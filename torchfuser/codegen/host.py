@@ -16,8 +16,9 @@ import torch
 
 from torchfuser.codegen.buffers import Buffers
 from torchfuser.codegen.capturable import Capturable, capturable
+from torchfuser.codegen.comments import comment
 from torchfuser.codegen.kernel import Kernel
-from torchfuser.codegen.plan import Launch, Plan, comment
+from torchfuser.codegen.plan import Launch, Plan
 from torchfuser.ir.sizes import size_text
 from torchfuser.ir.tensor import Call, CallKind, Graph, HostValue, Library, Tensor, View
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from torchfuser.codegen.comments import comment
 from torchfuser.codegen.kernel import Invocation, Kernel, generate
 from torchfuser.codegen.parameters import Assumption
 from torchfuser.errors import compiling
@@ -84,15 +85,6 @@ def _at_most(lines: Any) -> list[str]:
     lines = list(dict.fromkeys(lines))
     hidden = len(lines) - MOST_HEADER_LINES
     return lines[:MOST_HEADER_LINES] + [f"and {hidden} more"] * (hidden > 0)
-
-
-def printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def comment(text: str) -> str:
-    """Users' text as one line of comment, which no line break or encoding declaration in it can escape."""
-    return "# " + printable(text).replace("coding:", "coding :").replace("coding=", "coding =") + "\n"
 
 
 @dataclass

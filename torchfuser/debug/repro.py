@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from torchfuser.codegen.comments import comment
 from torchfuser.codegen.host import HostProgram
 from torchfuser.codegen.kernel import Kernel
-from torchfuser.codegen.plan import comment
 from torchfuser.ir.target import H100, Target
 from torchfuser.runtime.memory import span
 from torchfuser.runtime.program import Linked

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from torchfuser.codegen.plan import printable
+from torchfuser.codegen.comments import printable
 
 WIDTH = 120
 ROWS = {"lines": 26, "cuts": 9, "fallbacks": 8, "graph_breaks": 8}  # with the headings, two screens of 32 rows

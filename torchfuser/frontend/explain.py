@@ -22,7 +22,7 @@ from torchfuser.frontend.backend import main_device, trace
 from torchfuser.frontend.options import Options, parse_options
 from torchfuser.frontend.pipeline import Planner
 from torchfuser.ir.target import Example, Target, target_for
-from torchfuser.lowering.graph import user_line
+from torchfuser.lowering.origins import user_line
 
 CPU = torch.device("cpu")
 RECOMPILE_LIMITS = {"recompile_limit": 1 << 20, "accumulated_recompile_limit": 1 << 20}

@@ -2,10 +2,7 @@
 
 import itertools
 import operator
-import re
 from collections.abc import Mapping
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,13 +16,12 @@ from torchfuser.ir.sizes import tidy
 from torchfuser.ir.tensor import Call, CallKind, Graph, Library, Origin, Tensor, View, coordinates_of
 from torchfuser.lowering.calls import classify, library_of
 from torchfuser.lowering.mutation import IN_PLACE, WRITES, same_memory
+from torchfuser.lowering.origins import origin_of, user_line
 from torchfuser.lowering.registry import KERNEL_DTYPES, Layout, Op, Unsupported, aten, lowering_of
 from torchfuser.lowering.symbols import Symbols, is_number
 
 ON_HOST_SCALARS = "it computes with numbers on the CPU"
 SEED_DRAW = (aten.randint.low, -(2**63), 2**63 - 1, [1])
-_FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(\S.*))?')
-_NOT_THE_USERS = (f"{torch.__path__[0]}/", f"{Path(__file__).parents[1]}/")
 
 
 def lower(module: GraphModule, device: torch.device, unfused: Mapping[str, str]) -> Graph:
@@ -154,7 +150,7 @@ class _GraphLowering:
         layouts = [self._layout(node, result) for result in results]
         own_draws = zip(itertools.repeat(kwargs.get("seed")), itertools.count())  # see frontend/checkpointed.py
         streams = own_draws.__next__ if "seed" in kwargs else self._random_stream
-        op = Op(node, _origin(node), self.graph.device, layouts, streams)
+        op = Op(node, origin_of(node), self.graph.device, layouts, streams)
         lowered = lowering(op, *args, **kwargs)
         definition = Call(node.target, args, dict(kwargs), CallKind.HOST, "", op.origin)  # type: ignore[arg-type]
         for number, (view, result) in enumerate(zip(tree_leaves(lowered), results)):
@@ -198,7 +194,7 @@ class _GraphLowering:
         schema = getattr(target, "_schema", None)
         if (in_place := IN_PLACE.get(target)) and (spare := self._spare_operand(node, args)):
             target, args = in_place, (spare, *args[1:])
-        call = Call(target, args, dict(kwargs), kind, reason, _origin(node), library=library_of(target))
+        call = Call(target, args, dict(kwargs), kind, reason, origin_of(node), library=library_of(target))
         self.graph.steps.append(call)
         if node.target in WRITES and args[0].tensor.body is None and not args[0].tensor.opaque:
             call.overwrites, call.mutates = [args[0].tensor], args[0].tensor in self.aliased
@@ -228,7 +224,7 @@ class _GraphLowering:
         if operand.tensor.body is not None:  # a formula can be written out once more, for this call alone
             body = operand.at(coordinates_of(shape))
             name, unset = f"{node.name}__operand", operand.tensor.undefined
-            copy = Tensor(name, body.dtype, result.device, shape, strides, body, _origin(node), undefined=unset)
+            copy = Tensor(name, body.dtype, result.device, shape, strides, body, origin_of(node), undefined=unset)
             self.graph.steps.append(copy)
             self.graph.definitions[copy] = Call(
                 aten.clone.default, (operand,), {}, CallKind.HOST, "", Origin(name), [("", copy)]
@@ -284,16 +280,3 @@ def _why_opaque(value: Any) -> str | None:
     if value.dtype not in KERNEL_DTYPES:
         return f"kernels do not compute with {value.dtype}"
     return "kernels do not read lazily negated tensors" if value.is_neg() else None
-
-
-def _origin(node: Node) -> Origin:
-    op = getattr(node.meta.get("original_aten", node.target), "__name__", "")
-    return Origin(node.name, op.split(".")[0], user_line(node.meta.get("stack_trace") or ""))
-
-
-@lru_cache(maxsize=4096)
-def user_line(stack_trace: str) -> str:
-    """The innermost frame outside PyTorch, as "file:number: text"."""
-    frames = _FRAME.findall(stack_trace)
-    outside = [frame for frame in frames if not frame[0].startswith(_NOT_THE_USERS)] or frames
-    return "{}:{}: {}".format(*outside[-1]).strip() if frames else ""

@@ -13,6 +13,7 @@ from torchfuser.ir.expr import Load, cast
 from torchfuser.ir.index import Axis, Index, dense_strides, linear
 from torchfuser.ir.sizes import product
 from torchfuser.ir.tensor import Scattered, Tensor, View, coordinates_of
+from torchfuser.lowering.calls import ACCUMULATES
 from torchfuser.lowering.indexing import Indexing, lookup
 from torchfuser.lowering.registry import Layout, Op, Unsupported, aten, canonical_dim, lowers
 from torchfuser.lowering.symbols import overlaps_as_traced
@@ -50,7 +51,7 @@ def copy_into(op: Op, target: View, source: Any, non_blocking: bool = False) -> 
 @lowers(aten.index_put_.default)
 def index_put_into(op: Op, x: View, indices: Sequence[View | None], values: View, accumulate: bool = False) -> View:
     if accumulate:
-        raise Unsupported("accumulating scatters stay with ATen, whose order of summation can be made deterministic")
+        raise Unsupported(ACCUMULATES)
     return _scatter(op, x, Indexing.of(indices), values, wraps=True)
 
 

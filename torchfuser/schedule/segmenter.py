@@ -7,9 +7,8 @@ a scheduler accepts the result, it costs less, and no cycle forms. Each cut keep
 
 import heapq
 import itertools
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 import networkx
@@ -24,6 +23,7 @@ from torchfuser.schedule.context import Context
 from torchfuser.schedule.domain import Seed, fuse
 from torchfuser.schedule.inlining import Refusal
 from torchfuser.schedule.partition import Group
+from torchfuser.schedule.reachability import Reachability
 from torchfuser.schedule.seeds import find_seeds, in_pieces
 
 MOST_SEEDS = 40
@@ -147,7 +147,7 @@ class _Segmenter:
 
     def run(self) -> Segmentation:
         parts = [sorted(part, key=self.rank.__getitem__) for part in networkx.connected_components(self.affinity)]
-        self.reach = _Reachability(self.order, self.rank)
+        self.reach = Reachability(self.order, self.rank)
         for part in parts:
             if not self._take_whole(part):
                 self._merge_greedily(part)
@@ -253,39 +253,3 @@ class _Segmenter:
         if merged.time_us >= (apart := sum(part.time_us for part in segments)):
             raise Refusal(f"together they would take {merged.time_us:.1f} us, and apart {apart:.1f} us")
         return merged
-
-
-class _Reachability:
-    """Which seeds come before and after which, as bit sets, with merged seeds counting as one."""
-
-    def __init__(self, order: networkx.DiGraph, rank: dict[Seed, int]) -> None:
-        self.rank, self.seeds = rank, list(rank)
-        self.before, self.after = dict.fromkeys(rank, 0), dict.fromkeys(rank, 0)
-        sequence = list(networkx.topological_sort(order))
-        for table, seeds, neighbours in ((self.before, sequence, order.pred), (self.after, sequence[::-1], order.succ)):
-            for seed in seeds:
-                table[seed] = self._bits(neighbours[seed]) | self._union(table, neighbours[seed])
-
-    def _bits(self, seeds: Iterable[Seed]) -> int:
-        return sum(1 << self.rank[seed] for seed in seeds)
-
-    def _union(self, table: dict[Seed, int], seeds: Iterable[Seed]) -> int:
-        bits = 0
-        for seed in seeds:
-            bits |= table[seed]
-        return bits
-
-    def between(self, seeds: Sequence[Seed]) -> list[Seed]:
-        """The other seeds that wait for one of these while another waits for them."""
-        return self._members(self._union(self.before, seeds) & self._union(self.after, seeds) & ~self._bits(seeds))
-
-    def _members(self, bits: int) -> list[Seed]:
-        return [self.seeds[found.start()] for found in re.finditer("1", bin(bits)[:1:-1])]
-
-    def contract(self, seeds: Sequence[Seed]) -> None:
-        if len(seeds) == 1:
-            return
-        inside, before, after = self._bits(seeds), self._union(self.before, seeds), self._union(self.after, seeds)
-        for table, affected, gained in ((self.before, after, before), (self.after, before, after)):
-            for seed in self._members(affected | inside):
-                table[seed] |= gained | inside
