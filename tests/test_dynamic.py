@@ -127,6 +127,23 @@ def test_sizes_that_are_differences(name):
     check(fn, randn(3, 1010), randn(7), more=[(randn(5, 1003), randn(9))], dynamic=True, fallbacks=None, **CLOSE)
 
 
+@pytest.mark.parametrize(
+    "shrunk",
+    [
+        lambda x: x[:, 2::4],
+        lambda x: F.avg_pool1d(x, 4),
+        lambda x: x.chunk(3, 1)[-1],
+        lambda x: x[:, 1::4][:, :, None].sum(2),
+    ],
+    ids=["a step", "a window", "a chunk", "a sum"],
+)
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_derived_size_of_one_broadcasts(shrunk, grad):
+    fn = lambda x, y: (shrunk(x) * y, shrunk(x).amin(0) + y, shrunk(x).expand(y.shape).softmax(0))
+    inputs = lambda rows, columns: (randn(rows, 5, grad=grad), randn(rows, columns))
+    check(fn, *inputs(3, 7), more=[inputs(6, 40)], dynamic=True, fallbacks=None, **CLOSE)
+
+
 def test_slices_that_become_empty():
     def fn(x):
         tail = x[:, 2:]

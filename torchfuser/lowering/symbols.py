@@ -105,6 +105,8 @@ class Symbols:
             known = [m.args[1] for m in self.shape_env.divisible if isinstance(m, Mod) and m.args[0] == expr]
             factor = max((int(divisor) for divisor in known if divisor.is_Integer), default=1)
             return tidy(factor * self.derived(FloorDiv(expr, factor))) if factor > 1 else self._symbol(expr.name, expr)
+        if self._is_guarded_to_be_one(expr):
+            return 1
         if expr.is_Add or expr.is_Mul:
             if all(arg.is_integer for arg in expr.args):
                 parts = [self.polynomial(arg) for arg in expr.args]
@@ -116,6 +118,11 @@ class Symbols:
             if quotient is not None:
                 return quotient
         return self.derived(expr)
+
+    def _is_guarded_to_be_one(self, expr: sympy.Expr) -> bool:
+        """Tracing lets `s0 // 4` broadcast once it has guarded that to be 1, but leaves the expression as it is."""
+        was_one = expr.xreplace(self.shape_env.backed_var_to_val) == 1
+        return was_one and self.shape_env._maybe_evaluate_static(sympy.Eq(expr, 1)) is sympy.true
 
     def _derived(self, expr: sympy.Expr) -> sympy.Symbol:
         if not expr.free_symbols <= self.scope_of.keys():
