@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("tests.harness")
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail at once if there is no CUDA device")
     parser.addoption("--exhaustive", action="store_true", help="run every case of the sweeps, not a seeded slice")
-    parser.addoption("--option", action="append", default=[], help="switch on replay or overlap_launches by default")
+    parser.addoption("--option", action="append", default=[], help="switch this option of the backend on by default")
 
 
 def pytest_configure(config):

@@ -6,6 +6,8 @@ again. So a replay that relies on a stale address, or on a tensor that nobody ke
 
 import bisect
 import ctypes
+import functools
+import itertools
 import threading
 import weakref
 from collections import defaultdict
@@ -78,7 +80,10 @@ _thread = _Thread()
 
 
 def enqueue(work):
-    _thread.graph.work.append(work) if _thread.graph else work()
+    """Work on a branch goes to the earliest place that the graph allows, which reverses the branches' order."""
+    if not (graph := _thread.graph):
+        return work()
+    graph.work.insert(len(graph.work) if _thread.stream == graph.stream else graph.forks[_thread.stream], work)
 
 
 class _RecordingAten(TorchDispatchMode):
@@ -109,10 +114,11 @@ class Graph:
     def capture_begin(self, pool=None, capture_error_mode="global"):
         assert _thread.stream and not _thread.graph, "a capture needs a side stream, and cannot nest"
         self.memory, self.work = pool or GraphMemory(), []
-        _thread.graph = self
+        self.stream, self.forks, _thread.graph = _thread.stream, {}, self
 
     def capture_end(self):
         _thread.graph = None
+        assert not self.forks and _thread.stream == self.stream, "a branch was not joined"
 
     def pool(self):
         return self.memory
@@ -129,8 +135,11 @@ class Stream:
     def __init__(self, handle=None, _device=None):
         self.cuda_stream = id(self) if handle is None else handle
 
-    def wait_stream(self, _other):
-        """Everything runs at once here."""
+    def wait_stream(self, other):
+        if (graph := _thread.graph) and other.cuda_stream == graph.stream:
+            graph.forks[self.cuda_stream] = len(graph.work)
+        elif graph:
+            del graph.forks[other.cuda_stream]
 
 
 @contextmanager
@@ -144,7 +153,7 @@ def on_stream(stream):
 
 
 def install(monkeypatch):
-    allocator = Allocator()
+    allocator, handles = Allocator(), itertools.count(1)
 
     def launcher(kernel, *_settings):
         run = interpreter.Interpreted(kernel)
@@ -163,7 +172,7 @@ def install(monkeypatch):
 
     stand_in = SimpleNamespace(
         CUstream_flags=driver.CUstream_flags,
-        cuStreamCreate=lambda flags: (driver.CUresult.CUDA_SUCCESS, driver.CUstream(0x51DE)),
+        cuStreamCreate=lambda flags: (driver.CUresult.CUDA_SUCCESS, driver.CUstream(next(handles))),
         cuMemcpyDtoDAsync=copy,
     )
     empty = lambda *layout: (_thread.graph.memory if _thread.graph else allocator).empty(*layout)
@@ -173,12 +182,13 @@ def install(monkeypatch):
         (memory, "allocator", lambda device: empty),
         (cuda, "driver", stand_in),
         (cuda, "on_device", lambda index, run: run),
-        (capture, "_side_stream", capture._side_stream.__wrapped__),
+        (capture, "_side_stream", functools.cache(capture._side_stream.__wrapped__)),
         (torch._C, "_cuda_getCurrentRawStream", lambda index: _thread.stream),
         (torch.cuda, "CUDAGraph", Graph),
         (torch.cuda, "Stream", Stream),
         (torch.cuda, "ExternalStream", Stream),
         (torch.cuda, "stream", on_stream),
+        (torch.cuda, "set_stream", lambda stream: setattr(_thread, "stream", stream.cuda_stream)),
         (torch.cuda, "current_stream", lambda: Stream(_thread.stream)),
         (torch.cuda, "is_current_stream_capturing", lambda: _thread.graph is not None),
         (torch.cuda, "memory_reserved", lambda device: 0),

@@ -41,8 +41,10 @@ def graphs(monkeypatch):
     assert record.launched
 
 
-def compiled(fn, replay=True, **settings):
-    return torch.compile(fn, backend="torchfuser", options={"replay": replay}, fullgraph=True, **settings)
+def compiled(fn, replay=True, options=(), **settings):
+    return torch.compile(
+        fn, backend="torchfuser", options={"replay": replay, **dict(options)}, fullgraph=True, **settings
+    )
 
 
 def mlp(x, w):
@@ -218,6 +220,24 @@ def test_random_programs_give_what_direct_launches_give(graphs, monkeypatch, req
     monkeypatch.setattr(replay, "FEWEST_STEPS", 1)
     each_program(repeat, 200, 200 if request.config.getoption("--exhaustive") else 15)
     assert graphs.replayed >= 15
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_independent_products_run_on_parallel_branches(graphs, monkeypatch, grad):
+    def fn(x, weights):
+        for _ in range(2):
+            h = x.tanh()
+            q, k, v = (h @ w for w in weights)
+            x = x + (q @ k.t()).softmax(-1) @ v
+        return x
+
+    forks, real = [], capture.Pool.branch
+    monkeypatch.setattr(capture.Pool, "branch", lambda *args: (forks.append(args[1:]), real(*args)))
+    run, x = compiled(fn, options={"parallel_branches": True}), randn(8, 8)
+    weights = [(randn(8, 8) / 4).requires_grad_(grad) for _ in "qkv"]
+    for _ in range(8):
+        assert_same(observe(run, (x.normal_(), weights)), observe(fn, (x, weights)), rtol=1e-4, atol=1e-4)
+    assert (0, 3) in forks and graphs.replayed >= 4
 
 
 def test_each_size_and_integer_has_its_own_graph(graphs):

@@ -96,7 +96,7 @@ def test_host_program():
     assert_expected_inline(
         program.source,
         """\
-# The runtime provides Empty, View, Span, Traced, CurrentStream, Constants and the kernels.
+# The runtime provides the kernels, and the capitalised names that are not defined here.
 import math
 import torch
 

@@ -21,7 +21,7 @@ jobs:
       - name: Test, and fail if PyTorch sees no GPU
         run: scripts/test --require-gpu
       - name: Test again with the fast paths that are not yet the default
-        run: scripts/test --require-gpu --option replay --option overlap_launches
+        run: scripts/test --require-gpu --option replay --option overlap_launches --option parallel_branches
       - name: Race the kernels
         run: .venv/bin/python -m benchmarks.race
       - name: Race the models

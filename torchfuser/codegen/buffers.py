@@ -6,6 +6,7 @@ from itertools import accumulate
 import torch
 from torch.utils._pytree import tree_leaves
 
+from torchfuser.codegen.branches import parallel_runs
 from torchfuser.codegen.plan import Launch, Plan
 from torchfuser.ir.index import dense_strides
 from torchfuser.ir.sizes import Size, memoized, product
@@ -18,7 +19,7 @@ _TAKES_OUT = (_aten.mm.default, _aten.addmm.default, _aten.bmm.default, _aten.ba
 
 
 class Buffers:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, branched: bool = False) -> None:
         self.plan, graph, steps = plan, plan.graph, plan.steps
         self.last_use = {tensor: n for n, step in enumerate(steps) for tensor in step.reads}
         self.last_use |= dict.fromkeys(graph.returned, len(steps))
@@ -33,6 +34,15 @@ class Buffers:
         self.displaced = {view.tensor for view in self.views if view.tensor.start != 0}
 
         takers, donors = self._find_candidates(calls)
+        self.parallel = list(parallel_runs(steps, self.provided)) if branched else []
+        # Calls that run side by side have no order, so all that they touch lives from the first to the last.
+        run_of = {number: run for run in self.parallel for number in run}
+        self.born |= {tensor: run_of[n][0] for tensor, n in self.born.items() if n in run_of}
+        self.last_use |= {tensor: run_of[n][-1] for tensor, n in self.last_use.items() if n in run_of}
+        self.dying: dict[int, list[Tensor]] = defaultdict(list)
+        for tensor, number in self.last_use.items():
+            self.dying[number].append(tensor)
+
         self._write_in_place(takers, donors)
         live = self._live_bytes()
         self.peak_bytes = max(live, default=0)
@@ -85,7 +95,7 @@ class Buffers:
         births: dict[int, list[Tensor]] = defaultdict(list)
         for tensor, number in self.born.items():
             births[number] += [tensor] * (tensor in takers)
-        for number, step in enumerate(self.plan.steps):
+        for number in range(len(self.plan.steps)):
             for tensor in births[number]:
                 if not (spare := dead[_kind(tensor)]):
                     continue
@@ -94,8 +104,8 @@ class Buffers:
                     self.donor[tensor] = spare.pop()
                     for n in wait:
                         live[n] += nbytes
-            for tensor in dict.fromkeys(step.reads):
-                if tensor in donors and self.last_use[tensor] == number:
+            for tensor in self.dying[number]:
+                if tensor in donors:
                     dead[_kind(tensor)].append(tensor)
 
 

@@ -23,7 +23,7 @@ from torchfuser.ir.sizes import size_text
 from torchfuser.ir.tensor import Call, CallKind, Graph, HostValue, Library, Tensor, View
 
 _PRELUDE = """\
-# The runtime provides Empty, View, Span, Traced, CurrentStream, Constants and the kernels.
+# The runtime provides the kernels, and the capitalised names that are not defined here.
 import math
 import torch
 """
@@ -38,9 +38,12 @@ class HostProgram:
     capturable: Capturable | str | None = None
 
 
-def write_host_program(plan: Plan, checked: bool = False) -> HostProgram:
-    """In a `checked` program, each launch goes through `Checked(its number, its kernel, locals())`."""
-    return _HostWriter(plan, checked).write()
+def write_host_program(plan: Plan, checked: bool = False, branched: bool = False) -> HostProgram:
+    """In a `checked` program, each launch goes through `Checked(its number, its kernel, locals())`.
+
+    In a `branched` one, `Branch(k, n)` stands before the k-th of n independent calls, and `Branch(n, n)` after them.
+    """
+    return _HostWriter(plan, Buffers(plan, branched), checked).write()
 
 
 def write_measure(graph: Graph) -> str:
@@ -60,8 +63,8 @@ def _tuple(items: list[str]) -> str:
 
 
 class _HostWriter:
-    def __init__(self, plan: Plan, checked: bool) -> None:
-        self.plan, self.graph, self.buffers = plan, plan.graph, Buffers(plan)
+    def __init__(self, plan: Plan, buffers: Buffers, checked: bool) -> None:
+        self.plan, self.graph, self.buffers = plan, plan.graph, buffers
         self.checked = {id(launch): number for number, launch in enumerate(plan.launches) if checked}
         self.lines: list[str] = []
         self.constants: list[Any] = []
@@ -90,14 +93,17 @@ class _HostWriter:
             self._conform(tensor, "autograd")
         self._free([tensor for tensor in graph.inputs if tensor not in self.last_use and tensor.shape])
 
+        run_of = {number: run for run in self.buffers.parallel for number in run}
         for number, step in enumerate(steps):
             first = len(self.lines)
             if isinstance(step, Launch):
                 self._launch(step)
+            elif number in run_of:
+                self._branch(number, run_of[number])
             else:
                 self._call(step)
             self.user_lines |= dict.fromkeys(range(first, len(self.lines)), step.origin.line)
-            dead = [t for t in dict.fromkeys(step.reads) if self.last_use[t] == number and t not in graph.constants]
+            dead = [tensor for tensor in self.buffers.dying[number] if tensor not in graph.constants]
             self._free([tensor for tensor in dead if tensor not in self.donors] + self.taken)
             self.taken = []
         self.lines.append(f"return {self._text(graph.outputs)}")
@@ -153,6 +159,15 @@ class _HostWriter:
         if self.checked:
             kernel = f"Checked({self.checked[id(launch)]}, {kernel}, locals())"
         self.lines.append(f"{kernel}(Stream, {size_text(invocation.programs)}, {tensors}, {numbers})")
+
+    def _branch(self, number: int, run: range) -> None:
+        calls: Any = self.plan.steps[run.start : run.stop]
+        for call in calls:  # all memory comes from the stream that the branches leave
+            for tensor in (*call.reads, call.results[0][1]):
+                self._name(tensor)
+        self.lines.append(f"Branch({run.index(number)}, {len(run)})")
+        self._call(calls[run.index(number)])
+        self.lines += [f"Branch({len(run)}, {len(run)})"] * (number == run[-1])
 
     def _call(self, call: Call) -> None:
         args = [self._text(arg) for arg in call.args]

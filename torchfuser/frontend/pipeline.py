@@ -61,7 +61,7 @@ class Planner:
     def plan(self, example: Example) -> tuple[Plan, HostProgram]:
         began = time.perf_counter()
         plan = make_plan(self.graph, self.partitioned, Context(self.target, example))
-        program = write_host_program(plan, self.checked)
+        program = write_host_program(plan, self.checked, self.options.replay and self.options.parallel_branches)
         self.dump.planned(plan, program)
         counts = len(plan.launches), len(program.kernels), len(plan.steps) - len(plan.launches)
         seconds = time.perf_counter() - began

@@ -50,7 +50,7 @@ def pool_of(device: int, stream: int) -> "Pool":
 
 
 @cache
-def _side_stream(device: int, _stream: int) -> Any:
+def _side_stream(device: int, _stream: int, _branch: int) -> Any:
     """Not one of PyTorch's own, which it hands out in turn, so that other threads' work could be captured."""
     handle = cuda.driver.cuStreamCreate(cuda.driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
     return torch.cuda.ExternalStream(int(cuda.checked("creating a stream", handle)), device)
@@ -69,9 +69,19 @@ class Pool:
     def is_full(self) -> bool:
         return self.nbytes >= most_pooled_bytes(self.device) or len(self.graphs) >= MOST_GRAPHS
 
+    def branch(self, number: int, count: int) -> None:
+        """During a capture: the first of `count` calls forks, each gets a stream, and the one past the last joins."""
+        main, *others = (_side_stream(self.device, self.stream, branch) for branch in range(count))
+        for other in others:
+            if number == 0:
+                other.wait_stream(main)
+            elif number == count:
+                main.wait_stream(other)
+        torch.cuda.set_stream([main, *others, main][number])
+
     def capture(self, work: Callable[[int], None]) -> Any:
         """Records what `work` puts on the current stream, which it is given. None of it runs."""
-        graph, side = torch.cuda.CUDAGraph(), _side_stream(self.device, self.stream)
+        graph, side = torch.cuda.CUDAGraph(), _side_stream(self.device, self.stream, 0)
         current = torch.cuda.current_stream()
         with _CAPTURING, collector_paused():  # destroying an old graph would spoil the capture
             reserved = torch.cuda.memory_reserved(self.device)
@@ -82,6 +92,7 @@ class Pool:
                 try:
                     work(side.cuda_stream)
                 finally:
+                    torch.cuda.set_stream(side)  # an error may have come from a branch
                     graph.capture_end()
             current.wait_stream(side)
             self.nbytes += max(torch.cuda.memory_reserved(self.device) - reserved, 0)

@@ -52,6 +52,7 @@ class Linked:
             "Span": memory.span,
             "Traced": memory.as_traced,
             "CurrentStream": partial(torch._C._cuda_getCurrentRawStream, gpu) if gpu is not None else lambda: None,
+            "Branch": lambda number, count: None,  # only a capture follows them
             "Constants": program.constants,
             "UserLines": program.user_lines,
         }

@@ -163,7 +163,7 @@ class _Recordings:
         fixed = [self.staged.get(number, slot) for number, slot in enumerate(slots)]
 
         def work(stream: int) -> None:
-            if self.results.run_into(fixed[: self.arguments], fixed[self.arguments :], stream):
+            if self.results.run_into(fixed[: self.arguments], fixed[self.arguments :], stream, Branch=self.pool.branch):
                 raise NotReplayable("a library lays out its result differently during a capture")
 
         try:

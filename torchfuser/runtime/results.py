@@ -15,8 +15,8 @@ class NotReplayable(Exception):
     """The message says why."""
 
 
-def with_allocator(run: Any, empty: Callable[..., torch.Tensor]) -> Callable[[list[Any]], Any]:
-    return FunctionType(run.__code__, run.__globals__ | {"Empty": empty})
+def _rebound(run: Any, **names: Any) -> Callable[[list[Any]], Any]:
+    return FunctionType(run.__code__, run.__globals__ | names)
 
 
 def _storage(tensor: torch.Tensor) -> StorageWeakRef:
@@ -51,7 +51,7 @@ class Results:
             return tensor
 
         held = list(args)
-        results = with_allocator(self.run, empty)(args)
+        results = _rebound(self.run, Empty=empty)(args)
         try:
             self._describe(held, results, made)
         except NotReplayable as refusal:
@@ -108,7 +108,7 @@ class Results:
             results[place] = memory.view(slots[slot], *window)
         return results
 
-    def run_into(self, args: list[Any], buffers: list[torch.Tensor], stream: int) -> list[Any] | None:
+    def run_into(self, args: list[Any], buffers: list[torch.Tensor], stream: int, **names: Any) -> list[Any] | None:
         """Kernels and matrix products write straight into the buffers. Other libraries' results are copied there.
 
         Returns the results only if they are not laid out as was learnt, and so are not in the buffers.
@@ -119,7 +119,7 @@ class Results:
             number = self.allocations.get(next(numbers))
             return self.empty(shape, strides, dtype) if number is None else memory.view(buffers[number], shape, strides)
 
-        results = with_allocator(self.run, empty)(args)
+        results = _rebound(self.run, Empty=empty, **names)(args)
         if any(_window(results[place]) != window for place, (_, window) in self.fresh.items()):
             return results
         for number, place in {number: place for place, (number, _) in self.fresh.items()}.items():
