@@ -228,8 +228,8 @@ def lerp(op: Op, start: View, end: View, weight: Any) -> View:
     return op.result(element)
 
 
-if hasattr(prims, "fma"):  # registered by torch 2.14 and later
-    elementwise(prims.fma.default)(lambda a, b, c: apply("fma", a, b, c))
+# By name, since PyTorch defines this op only when an optimizer is first traced.
+elementwise("prims::fma")(lambda a, b, c: apply("fma", a, b, c))
 
 
 # Signs, rounding and extremes

@@ -38,7 +38,7 @@ class Unsupported(Exception):
 
 
 def lowers(*ops: Any) -> Callable[[Lowering], Lowering]:
-    """Register a lowering for some overloads, or for every overload of some packets."""
+    """Register a lowering for some overloads or their names, or for every overload of some packets."""
 
     def register(lowering: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(ops, lowering))
@@ -48,7 +48,9 @@ def lowers(*ops: Any) -> Callable[[Lowering], Lowering]:
 
 
 def lowering_of(target: Any) -> Callable[..., Any] | None:
-    return LOWERINGS.get(target) or LOWERINGS.get(getattr(target, "overloadpacket", None))
+    if not isinstance(target, torch._ops.OpOverload):
+        return None
+    return LOWERINGS.get(target) or LOWERINGS.get(target.overloadpacket) or LOWERINGS.get(target.name())
 
 
 @dataclass(frozen=True)
