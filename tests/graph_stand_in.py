@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import torch
 from cuda.bindings import driver
 from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _pop_mode, _push_mode
 from torch.utils._pytree import tree_map_only
 
 from tests.harness import tensors
@@ -145,10 +145,11 @@ class Stream:
 @contextmanager
 def on_stream(stream):
     previous, _thread.stream = _thread.stream, stream.cuda_stream
+    _push_mode(_RecordingAten())  # `with` would also set flags that all threads share
     try:
-        with _RecordingAten():
-            yield
+        yield
     finally:
+        _pop_mode()
         _thread.stream = previous
 
 

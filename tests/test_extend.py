@@ -131,14 +131,14 @@ def test_bad_registrations(register, message):
 def test_errors_at_run_time_carry_the_users_line():
     def fn(x, index):
         picked = x[index].sin()
-        return torch.linalg.cholesky(picked)
+        return torch.multinomial(picked, 1)
 
     run = torch.compile(fn, backend="torchfuser")
     with pytest.raises(torchfuser.IndexOutOfRange, match=r"at .*test_extend.py:\d+: picked = x\[index\]"):
         run(randn(3, 2), torch.tensor([0, 7]))
-    with pytest.raises(torch.linalg.LinAlgError) as caught:
+    with pytest.raises(RuntimeError, match="probability") as caught:
         run(-torch.ones(3, 2), torch.tensor([0, 1]))
-    assert caught.value.__notes__[0].endswith("return torch.linalg.cholesky(picked)")
+    assert caught.value.__notes__[0].endswith("return torch.multinomial(picked, 1)")
 
 
 def test_logging_follows_torch_logs():
