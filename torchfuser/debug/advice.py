@@ -18,7 +18,7 @@ _ADVICE = {
     r"do not fit in registers": "shorter rows would let both reductions share one pass",
 }
 # Refusals that only say that a scheduler is meant for something else.
-_BESIDE_THE_POINT = re.compile(r"it has (no|a) (scan|reduction)|reduced value is broadcast back over its own")
+_BESIDE_THE_POINT = re.compile(r"it has (no|a) (scan|reduction)|broadcast back over its own|are not over rows and over")
 
 
 def advice_for(reason: str) -> str:
