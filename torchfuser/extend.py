@@ -44,10 +44,13 @@ def register_lowering(op: Any) -> Callable[[Lowering], Lowering]:
 
     `op` is a `torch.library.custom_op`, or an op or overload from `torch.ops`.
     """
-    target = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+    target: Any = op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
     if not isinstance(target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
         raise RegistrationError(f"a lowering is for a torch.library.custom_op or an op from torch.ops, not {op!r}")
-    overloads = [target] if isinstance(target, torch._ops.OpOverload) else [getattr(target, name) for name in target]
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        overloads = [getattr(target, name) for name in target.overloads()]
+    else:
+        overloads = [target]
     for overload in overloads:
         if overload.namespace in ("aten", "prims"):
             raise RegistrationError(f"{overload} is PyTorch's own op; wrap it in a custom op to lower it differently")
