@@ -171,6 +171,7 @@ def test_training_follows_eager(graphs, accumulated):
     ours = copy.deepcopy(eager)
     batches = [randint(0, 9, 3, 6) for _ in range(accumulated)]
     run, optimizers = compiled(ours), [torch.optim.SGD(model.parameters(), 0.1) for model in (ours, eager)]
+    one = torch.ones((), device=DEVICE)  # autograd's own would come from malloc, whose addresses vary by run
     # Efficient attention keeps its seed on the CPU, which rules a capture out.
     with (
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
@@ -182,7 +183,7 @@ def test_training_follows_eager(graphs, accumulated):
             losses = []
             for model, optimizer in zip((run, eager), optimizers):
                 optimizer.zero_grad()
-                (loss := sum(map(model, batches))).backward()
+                (loss := sum(map(model, batches))).backward(one)
                 optimizer.step()
                 losses.append(loss.item())
             close(*losses)
