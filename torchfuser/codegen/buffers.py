@@ -34,9 +34,9 @@ class Buffers:
         self.displaced = {view.tensor for view in self.views if view.tensor.start != 0}
 
         takers, donors = self._find_candidates(calls)
-        self.parallel = list(parallel_runs(steps, self.provided)) if branched else []
+        runs = parallel_runs(steps, self.provided) if branched else ()
         # Calls that run side by side have no order, so all that they touch lives from the first to the last.
-        run_of = {number: run for run in self.parallel for number in run}
+        run_of = self.run_of = {number: run for run in runs for number in run}
         self.born |= {tensor: run_of[n][0] for tensor, n in self.born.items() if n in run_of}
         self.last_use |= {tensor: run_of[n][-1] for tensor, n in self.last_use.items() if n in run_of}
         self.dying: dict[int, list[Tensor]] = defaultdict(list)

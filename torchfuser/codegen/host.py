@@ -93,13 +93,12 @@ class _HostWriter:
             self._conform(tensor, "autograd")
         self._free([tensor for tensor in graph.inputs if tensor not in self.last_use and tensor.shape])
 
-        run_of = {number: run for run in self.buffers.parallel for number in run}
         for number, step in enumerate(steps):
             first = len(self.lines)
             if isinstance(step, Launch):
                 self._launch(step)
-            elif number in run_of:
-                self._branch(number, run_of[number])
+            elif run := self.buffers.run_of.get(number):
+                self._branch(number, run)
             else:
                 self._call(step)
             self.user_lines |= dict.fromkeys(range(first, len(self.lines)), step.origin.line)
@@ -195,7 +194,7 @@ class _HostWriter:
     def _function(self, target: Any, library: Library | None = None) -> str:
         name, module = getattr(target, "__name__", ""), getattr(target, "__module__", "")
         if library and target._overloadname == "default" and hasattr(torch._VF, target._opname):
-            path = f"torch._VF.{target._opname}"  # microseconds faster than torch.ops
+            path = f"torch._VF.{target._opname}"  # skips the Python frame and the boxing of torch.ops
         elif isinstance(target, torch._ops.OpOverload) and all(part.isidentifier() for part in str(target).split(".")):
             path = f"torch.ops.{target}"
         elif (

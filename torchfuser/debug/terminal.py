@@ -9,7 +9,7 @@ from typing import Any
 from torchfuser.codegen.comments import printable
 
 WIDTH = 120
-ROWS = {"lines": 26, "cuts": 9, "fallbacks": 8, "graph_breaks": 8}  # with the headings, two screens of 32 rows
+ROWS = {"lines": 26, "cuts": 9, "fallbacks": 8, "graph_breaks": 8}  # with the headings, about two screens
 
 
 def format_bytes(count: float) -> str:
