@@ -22,6 +22,7 @@ MODULES = {info.name: info for info in module_db}
 UNTRACEABLE = {
     **{name: "jiterator compiles CUDA source, which tracing cannot follow" for name in OPS if "jiterator" in name},
     **{name: "Dynamo keeps sparse tensors out of graphs" for name in OPS if "sparse" in name},
+    "torch.ops.aten._efficient_attention_forward": "PyTorch's fake implementation of its gradient raises",
 }
 # What tracing raises where Python or C++ reads a tensor's values. Dynamo ends the graph before such an op.
 NEEDS_VALUES = (
@@ -30,6 +31,14 @@ NEEDS_VALUES = (
     fake_tensor.UnsupportedOperatorException,
     GuardOnDataDependentSymNode,
 )
+
+_aten = torch.ops.aten
+_ADAPTED = {
+    # The dtype follows the tensors', so that the sample can also be run in float64.
+    "_softmax_backward_data": lambda grad, y, dim, _dtype: _aten._softmax_backward_data(grad, y, dim, y.dtype),
+    # Its later results are memory that nothing writes.
+    "torch.ops.aten._flash_attention_forward": lambda *a, **k: _aten._flash_attention_forward(*a, **k)[:2],
+}
 
 
 @dataclass
@@ -68,7 +77,7 @@ def op_samples(name: str, device: str, dtype: torch.dtype, gradients: bool = Fal
     info = OPS[name]
     gradients = gradients and info.supports_autograd and dtype in info.supported_backward_dtypes(device)
     for sample in info.sample_inputs(device, dtype, requires_grad=gradients and dtype.is_floating_point):
-        yield _sample(info.op, (sample.input, *sample.args), sample.kwargs)
+        yield _sample(_ADAPTED.get(name, info.op), (sample.input, *sample.args), sample.kwargs)
 
 
 def edge_values(dtype: torch.dtype) -> torch.Tensor:

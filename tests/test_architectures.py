@@ -17,7 +17,7 @@ WHISPER_STACK = {"layers": 1, "attention_heads": 2, "ffn_dim": 48}
 
 
 def text(length=12):
-    ids, mask = randint(3, 99, 2, length), torch.ones(2, length, dtype=torch.int64, device=DEVICE)
+    ids, mask = torch.randint(3, 99, (2, length)).to(DEVICE), torch.ones(2, length, dtype=torch.int64, device=DEVICE)
     mask[1, -3:] = 0
     return {"input_ids": ids, "attention_mask": mask, "labels": ids}
 

@@ -81,6 +81,8 @@ def is_traced_wrongly(module, sample):
 
 
 def test_module(module, exhaustive):
+    if DEVICE == "cuda" and issubclass(MODULES[module].module_cls, torch.nn.RNNBase):
+        pytest.skip("cuDNN's recurrent networks cannot be traced, and Dynamo keeps them out of graphs")
     dtypes = [dtype for dtype in FLOATS if dtype in MODULES[module].dtypes]
     modes = [True, False] if MODULES[module].train_and_eval_differ else [True]
     cases = chosen(((dtype, training) for dtype in dtypes for training in modes), module, None if exhaustive else 1)

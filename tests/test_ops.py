@@ -295,3 +295,21 @@ def test_the_ends_of_linspace_are_rounded_to_its_dtype_first(dtype):
         return [space(4.3, -3, 50, dtype=dtype, device=x.device) * x for space in (torch.linspace, torch.logspace)]
 
     assert bool(check(fn, randn(50), fallbacks=None, rtol=1e-5, atol=1e-5).fallbacks) == (dtype != torch.float32)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_what_old_versions_trace_unlike_eager(mode):
+    def fn(x, state):
+        F.dropout(state, 0.5, training=False).add_(1)
+        return x.norm(dim=-1) * 2, torch.cdist(x.detach(), x.detach() + 1, 2.5)
+
+    with mode():
+        check(fn, randn(5, 1, grad=mode is torch.enable_grad), randn(3))
+
+
+@pytest.mark.quick
+def test_the_gradient_of_a_value_filled_in_at_repeated_places():
+    fn = lambda x, at, value: (x.index_fill(0, at, value) + 1,)
+    args = randn(5, 4), torch.tensor([3, 0, 3, 1], device=DEVICE), randn(grad=True)
+    check(fn, *args, fullgraph=False, launches=False, fallbacks=None)

@@ -15,13 +15,13 @@ def plan(fn, *shapes):
 
 
 def test_tensor_of_a_cat():
-    (launch,) = plan(lambda x, y: torch.cat([x, y.t()], 1), (6, 4), (3, 6)).launches
+    (launch,) = plan(lambda x, y: torch.cat([x[:], y.t()], 1), (6, 4), (3, 6)).launches
     assert_expected_inline(
         print_tensor(launch.computes[0]),
         """\
 cat(i0 < 6, i1 < 7): bfloat16
-    x0 = arg1_1[i0 * 4 + i1]
-    x1 = arg0_1[(i1 - 4) * 6 + i0]
+    x0 = arg0_1[i0 * 4 + i1]
+    x1 = arg1_1[(i1 - 4) * 6 + i0]
     return where(i1 < 4, x0, x1)
 """,
     )

@@ -19,6 +19,7 @@ from torchfuser.frontend.compiled import CompiledGraph, compile_graph
 from torchfuser.frontend.convolutions import use_channels_last
 from torchfuser.frontend.decompositions import decomposition_table
 from torchfuser.frontend.foreach import foreach_rules
+from torchfuser.frontend.old_tracing import corrected_tracing
 from torchfuser.frontend.options import Options, parse_options
 from torchfuser.frontend.pipeline import Planner
 from torchfuser.frontend.saving import split_forward_and_backward
@@ -91,7 +92,7 @@ def trace(
     # A gradient would be copied into its output's strides, and lose the elements that overlap there.
     outputs = _traced_tensors(module.graph.output_node().all_input_nodes)
     overlaps = any(output.requires_grad and overlaps_as_traced(output) for output in outputs)
-    with torch._functorch.config.patch({"guess_tangent_strides_as_outputs": False} if overlaps else {}):
+    with torch._functorch.config.patch(guess_tangent_strides_as_outputs=not overlaps), corrected_tracing():
         return compile_joint(module, example_inputs)
 
 

@@ -188,11 +188,17 @@ def isin(x: Any, members: Any, *, assume_unique: bool = False, invert: bool = Fa
     return (~found if invert else found).contiguous()
 
 
+@decomposes(aten._unique.default)
+def unique(x: Tensor, ordered: bool = True, return_inverse: bool = False) -> Any:
+    """Only of `_unique2` does every version know that the size of its result depends on data."""
+    return aten._unique2(x, ordered, return_inverse)[:2]
+
+
 @decomposes(aten._cdist_forward.default)
 def cdist(left: Tensor, right: Tensor, p: float, compute_mode: int | None) -> Any:
     if 0 in (left.numel(), right.numel()) or (p == 2 and compute_mode != 2):  # ATen may choose a matrix product
         return NotImplemented
-    return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), p, dim=-1).contiguous()
+    return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), p, dim=max(left.dim(), right.dim())).contiguous()
 
 
 @decomposes(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))

@@ -18,6 +18,7 @@ from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 from torch._functorch.aot_autograd import SerializableAOTDispatchCompiler
 from torch._inductor.output_code import OutputCode
 from torch.fx import GraphModule
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torchfuser.runtime import disk_cache
 
@@ -38,7 +39,8 @@ class Storable(OutputCode):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        _Pickler(pickled := io.BytesIO()).dump(self.recipe)
+        with _disable_current_modes():  # constants are real tensors, and are copied from their device
+            _Pickler(pickled := io.BytesIO()).dump(self.recipe)
         return _restore, (pickled.getvalue(),)
 
     def prepare_for_serialization(self) -> None:
@@ -49,7 +51,8 @@ class Storable(OutputCode):
 
 
 def _restore(pickled: bytes) -> Any:
-    make, args = pickle.loads(pickled)
+    with _disable_current_modes():
+        make, args = pickle.loads(pickled)
     return make(*args)
 
 
