@@ -11,7 +11,7 @@ import itertools
 import threading
 import weakref
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import torch
@@ -184,6 +184,7 @@ def install(monkeypatch):
         (cuda, "driver", stand_in),
         (cuda, "on_device", lambda index, run: run),
         (capture, "_side_stream", functools.cache(capture._side_stream.__wrapped__)),
+        (capture, "_other_random_state", nullcontext),
         (torch._C, "_cuda_getCurrentRawStream", lambda index: _thread.stream),
         (torch.cuda, "CUDAGraph", Graph),
         (torch.cuda, "Stream", Stream),

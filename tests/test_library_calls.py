@@ -141,3 +141,14 @@ def test_attention_reads_the_projection_where_it_lies():
     views = operands(record.plans, Library.ATTENTION)
     assert len({view.tensor for view in views}) == 1 and all(view.strides[-1] == 1 for view in views)
     assert len(record.launches) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_a_mask_that_repeats_along_the_keys_leaves_attention_fused(dtype):
+    def fn(x, rows):
+        q = (x * 2).transpose(1, 2)
+        return F.scaled_dot_product_attention(q, q, q, attn_mask=(rows >= 0).expand(2, 1, 32, 32))
+
+    record = check_accuracy(fn, (randn(2, 32, 3, 16, dtype=dtype) / 4).requires_grad_(), randint(0, 9, 32, 1))
+    assert {call.library for call in record.calls} - {None} == {Library.ATTENTION}

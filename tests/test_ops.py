@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -313,3 +315,17 @@ def test_the_gradient_of_a_value_filled_in_at_repeated_places():
     fn = lambda x, at, value: (x.index_fill(0, at, value) + 1,)
     args = randn(5, 4), torch.tensor([3, 0, 3, 1], device=DEVICE), randn(grad=True)
     check(fn, *args, fullgraph=False, launches=False, fallbacks=None)
+
+
+@pytest.mark.gpu
+def test_an_index_out_of_range_is_an_error_on_the_device():
+    """In a process of its own, since the error ends its use of the GPU."""
+    script = """
+import torch
+run = torch.compile(lambda x, at: x[at] + 1, backend="torchfuser")
+x = torch.ones(5, 3, device="cuda")
+assert run(x, torch.tensor([4, -5], device="cuda")).sum().item() == 12
+print(run(x, torch.tensor([5, 0], device="cuda")).sum().item())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode and "index out of range" in done.stderr and "device-side assert" in done.stderr

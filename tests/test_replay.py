@@ -4,6 +4,7 @@ import copy
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -68,12 +69,11 @@ def test_a_steady_loop_is_captured_once(graphs):
     assert graphs.captured == 1 and graphs.replayed >= CALLS - 3
 
 
-def test_nothing_is_replayed_unless_asked_for(graphs, request):
-    if "replay" in request.config.getoption("--option"):
-        steady(compiled(mlp, replay=False), mlp, randn(5, 8), randn(8, 12))
-    else:
-        steady(torch.compile(mlp, backend="torchfuser", mode="reduce-overhead"), mlp, randn(5, 8), randn(8, 12))
+def test_it_is_on_unless_switched_off(graphs):
+    steady(compiled(mlp, replay=False), mlp, randn(5, 8), randn(8, 12))
     assert not graphs.captured
+    steady(torch.compile(mlp, backend="torchfuser"), mlp, randn(5, 8), randn(8, 12))
+    assert graphs.replayed
 
 
 def test_results_that_are_kept_stay_valid_while_every_address_changes(graphs):
@@ -171,32 +171,61 @@ def test_training_follows_eager(graphs, accumulated):
     ours = copy.deepcopy(eager)
     batches = [randint(0, 9, 3, 6) for _ in range(accumulated)]
     run, optimizers = compiled(ours), [torch.optim.SGD(model.parameters(), 0.1) for model in (ours, eager)]
-    one = torch.ones((), device=DEVICE)  # autograd's own would come from malloc, whose addresses vary by run
-    # Efficient attention keeps its seed on the CPU, which rules a capture out.
-    with (
-        torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
-        torch.backends.cudnn.flags(allow_tf32=False),
-    ):
-        for _ in range(CALLS):
+    kept = []  # as a loop that logs its losses does, which shifts the addresses of all later small tensors
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        for step in range(2 * CALLS):
+            before, losses = graphs.replayed, []
             for batch in batches:
                 batch.random_(9)
-            losses = []
             for model, optimizer in zip((run, eager), optimizers):
                 optimizer.zero_grad()
-                (loss := sum(map(model, batches))).backward(one)
+                (loss := sum(map(model, batches))).backward()
                 optimizer.step()
-                losses.append(loss.item())
+                losses.append(loss.detach())
             close(*losses)
+            kept += losses
+            kept += [p.grad for p in ours.parameters()] * (step % 3 == 0)
     close(ours.state_dict(), eager.state_dict())
-    assert graphs.replayed >= CALLS * accumulated
+    assert graphs.replayed - before == 2 * accumulated
+
+
+def test_many_moving_tensors_are_copied_together(graphs):
+    def fn(xs, w):
+        return [(x @ w).tanh() for x in xs] + [(x @ w > 0).t() for x in xs]
+
+    run, w = compiled(fn), randn(8, 8)
+    inputs = [[randn(5, 8), randn(8, 3).t(), randn(5, 9)[:, :8], randn(1, 8), randn(2, 8)] for _ in range(CALLS)]
+    with mock.patch.object(torch, "_foreach_copy_", wraps=torch._foreach_copy_) as batched:
+        kept = [run(xs, w) for xs in inputs]
+    close(kept, [fn(xs, w) for xs in inputs])
+    assert graphs.replayed >= 5 and batched.call_count == 3 * graphs.replayed
+
+
+@pytest.mark.gpu
+def test_another_thread_may_draw_during_a_capture(graphs, monkeypatch):
+    real, draws = capture.Pool.capture, []
+
+    def draw(_stream):
+        with ThreadPoolExecutor(1) as pool:
+            draws.append(pool.submit(torch.rand, 3, device=DEVICE).result())
+
+    monkeypatch.setattr(capture.Pool, "capture", lambda pool, work, *a: real(pool, lambda s: (work(s), draw(s)), *a))
+    run, x, w = compiled(mlp), randn(5, 8), randn(8, 12)
+    torch.manual_seed(1)
+    for _ in range(5):
+        close(run(x, w), mlp(x, w))
+    draw(None)
+    torch.manual_seed(1)
+    assert graphs.replayed and torch.equal(torch.cat(draws), torch.cat([torch.rand(3, device=DEVICE) for _ in draws]))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
-def test_attention_with_dropout_trains_as_without_replay(backend):
+@pytest.mark.parametrize("dropout", [0.0, 0.3])
+def test_attention_trains_as_without_replay(graphs, backend, dropout):
     def fn(x, w):
         q = (x @ w).tanh()
-        return (F.scaled_dot_product_attention(q, q, q, dropout_p=0.3) @ w).tanh().float().square().sum()
+        return (F.scaled_dot_product_attention(q, q, q, dropout_p=dropout) @ w).tanh().float().square().sum()
 
     x, w = randn(2, 2, 64, 64, dtype=torch.bfloat16), (randn(64, 64) / 8).bfloat16().requires_grad_()
     gradients = []
@@ -205,6 +234,7 @@ def test_attention_with_dropout_trains_as_without_replay(backend):
             torch.manual_seed(1)
             gradients.append([torch.autograd.grad(run(x, w), w)[0].cpu() for _ in range(CALLS)])
     torch.testing.assert_close(*gradients)
+    assert graphs.replayed >= CALLS or (dropout and backend == "EFFICIENT_ATTENTION")  # whose seed is on the CPU
 
 
 def test_random_programs_give_what_direct_launches_give(graphs, monkeypatch, request):
@@ -234,7 +264,7 @@ def test_independent_products_run_on_parallel_branches(graphs, monkeypatch, grad
 
     forks, real = [], capture.Pool.branch
     monkeypatch.setattr(capture.Pool, "branch", lambda *args: (forks.append(args[1:]), real(*args)))
-    run, x = compiled(fn, options={"parallel_branches": True}), randn(8, 8)
+    run, x = compiled(fn), randn(8, 8)
     weights = [(randn(8, 8) / 4).requires_grad_(grad) for _ in "qkv"]
     for _ in range(8):
         assert_same(observe(run, (x.normal_(), weights)), observe(fn, (x, weights)), rtol=1e-4, atol=1e-4)
@@ -351,7 +381,7 @@ def test_it_rests_while_hits_are_rare_and_then_tries_again(graphs, monkeypatch):
 
 
 def test_a_failed_capture_is_reported_and_the_call_launches_directly(graphs, monkeypatch):
-    def refuse(self, work):
+    def refuse(*_):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     warnings = []

@@ -9,12 +9,14 @@ import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from torchfuser.debug.check import checking
 from torchfuser.debug.dump import dumping
 from torchfuser.extend import is_extended
 from torchfuser.frontend import graph_cache
+from torchfuser.frontend.attention import attention, drop_unused_seeds
 from torchfuser.frontend.compiled import CompiledGraph, compile_graph
 from torchfuser.frontend.convolutions import use_channels_last
 from torchfuser.frontend.decompositions import decomposition_table
@@ -23,7 +25,7 @@ from torchfuser.frontend.old_tracing import corrected_tracing
 from torchfuser.frontend.options import Options, parse_options
 from torchfuser.frontend.pipeline import Planner
 from torchfuser.frontend.saving import split_forward_and_backward
-from torchfuser.frontend.upsampling import replace_interpolate
+from torchfuser.frontend.upsampling import interpolate
 from torchfuser.ir import target
 from torchfuser.lowering.symbols import overlaps_as_traced
 from torchfuser.runtime.program import interpreting
@@ -31,6 +33,9 @@ from torchfuser.runtime.program import interpreting
 log = logging.getLogger(__name__)
 
 AtenCompiler = Callable[[str, GraphModule], Any]
+
+# PyTorch decomposes these above autograd, where no decomposition table reaches.
+_REPLACED: dict[Any, Any] = {functional.interpolate: interpolate, functional.scaled_dot_product_attention: attention}
 
 
 def backend(
@@ -71,6 +76,7 @@ def trace(
 
     def partition(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
         use_channels_last(joint.graph)
+        drop_unused_seeds(joint.graph)
         return split_forward_and_backward(joint, inputs, **settings)
 
     def forward(aten_module: GraphModule, _inputs: Any) -> Any:
@@ -79,7 +85,7 @@ def trace(
             context.fw_metadata.bw_donated_idxs = []
         return compile_aten("forward", aten_module)
 
-    replace_interpolate(module)
+    _replace_calls(module)
     rules = decomposition_table() | foreach_rules()
     compile_joint = aot_autograd(
         fw_compiler=wrap(forward),
@@ -94,6 +100,14 @@ def trace(
     overlaps = any(output.requires_grad and overlaps_as_traced(output) for output in outputs)
     with torch._functorch.config.patch(guess_tangent_strides_as_outputs=not overlaps), corrected_tracing():
         return compile_joint(module, example_inputs)
+
+
+def _replace_calls(module: GraphModule) -> None:
+    if nodes := [node for node in module.graph.nodes if node.op == "call_function" and node.target in _REPLACED]:
+        for node in nodes:
+            node.target = _REPLACED[node.target]
+            node.meta |= {"is_wrapped": True, "user_cache_hash": __name__}  # our source is in the cache's key
+        module.recompile()
 
 
 def _traced_tensors(nodes: Iterable[Node]) -> list[torch.Tensor]:

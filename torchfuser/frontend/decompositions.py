@@ -198,7 +198,8 @@ def unique(x: Tensor, ordered: bool = True, return_inverse: bool = False) -> Any
 def cdist(left: Tensor, right: Tensor, p: float, compute_mode: int | None) -> Any:
     if 0 in (left.numel(), right.numel()) or (p == 2 and compute_mode != 2):  # ATen may choose a matrix product
         return NotImplemented
-    return torch.linalg.vector_norm(left.unsqueeze(-2) - right.unsqueeze(-3), p, dim=max(left.dim(), right.dim())).contiguous()
+    differences = left.unsqueeze(-2) - right.unsqueeze(-3)
+    return torch.linalg.vector_norm(differences, p, dim=differences.dim() - 1).contiguous()
 
 
 @decomposes(*(getattr(aten, f"replication_pad{rank}d_backward").default for rank in (1, 2, 3)))

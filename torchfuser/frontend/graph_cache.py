@@ -39,8 +39,7 @@ class Storable(OutputCode):
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with _disable_current_modes():  # constants are real tensors, and are copied from their device
-            _Pickler(pickled := io.BytesIO()).dump(self.recipe)
+        _Pickler(pickled := io.BytesIO()).dump(self.recipe)
         return _restore, (pickled.getvalue(),)
 
     def prepare_for_serialization(self) -> None:
@@ -51,8 +50,7 @@ class Storable(OutputCode):
 
 
 def _restore(pickled: bytes) -> Any:
-    with _disable_current_modes():
-        make, args = pickle.loads(pickled)
+    make, args = pickle.loads(pickled)
     return make(*args)
 
 
@@ -95,7 +93,7 @@ def stored_under(*settings: object) -> Iterator[None]:
     def candidates(_local: bool, _remote: Any, key: str) -> Iterator[tuple[Any, bytes, bool]]:
         found = contents(key)
         log.info("the cache has %d entries for this graph", len(found))
-        return ((pickle.loads(content), content, True) for content in found)
+        return ((_on_real_tensors(pickle.loads)(content), content, True) for content in found)
 
     def write(key: str, content: bytes) -> None:
         disk_cache.write(disk_cache.key_of(key, ours), pickle.dumps([content, *contents(key)][:MOST_ALTERNATIVES]))
@@ -104,10 +102,14 @@ def stored_under(*settings: object) -> Iterator[None]:
         # A backward pass that compiled later would do so outside of this, and nothing would be saved.
         patches = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
         stack.enter_context(torch._functorch.config.patch(patches | {"enable_remote_autograd_cache": False}))
-        stack.enter_context(
-            mock.patch.multiple(AOTAutogradCache, iterate_over_candidates=candidates, _write_to_local_cache=write)
-        )
+        methods = {"iterate_over_candidates": candidates, "_write_to_local_cache": write}
+        stack.enter_context(mock.patch.multiple(AOTAutogradCache, save=_save, **methods))
         yield
+
+
+# Constants are copied from and to their device, which tracing's fake mode would refuse.
+_on_real_tensors = _disable_current_modes()
+_save = _on_real_tensors(AOTAutogradCache.save)
 
 
 def _choices_of_composite_ops() -> tuple[Any, ...]:

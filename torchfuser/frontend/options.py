@@ -22,9 +22,9 @@ class Options:
     max_plans: int = 12  # per graph with dynamic sizes; the last one covers every size
     min_group_size: int = 1  # connected ops that are fewer than this run as ATen calls
     unfused_ops: Collection[Any] = ()  # ops, or their names, that run as ATen calls
-    replay: bool = False  # launch-bound graphs are replayed as CUDA graphs
+    replay: bool = True  # launch-bound graphs are replayed as CUDA graphs
     overlap_launches: bool = False  # programmatic dependent launch, from sm_90
-    parallel_branches: bool = False  # replayed graphs run independent matrix products side by side
+    parallel_branches: bool = True  # replayed graphs run independent matrix products side by side
 
     def __post_init__(self) -> None:
         for name in ("max_plans", "min_group_size"):

@@ -1,7 +1,6 @@
 """`interpolate`, replaced in Dynamo's graph.
 
-PyTorch decomposes it above autograd, where no decomposition table reaches. Its gradient then becomes
-one accumulating `index_put` per tap, and on a GPU each of those sorts its indices.
+As PyTorch decomposes it, its gradient is one accumulating `index_put` per tap, and each of those sorts its indices.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,14 +15,6 @@ LARGEST_FACTOR = 8  # up to here, eager's float32 index arithmetic is the intege
 _KERNELS = {"nearest-exact": "_upsample_nearest_exact"} | {
     mode: f"upsample_{mode}" for mode in ("nearest", "linear", "bilinear", "trilinear", "bicubic")
 }
-
-
-def replace_interpolate(module: torch.fx.GraphModule) -> None:
-    if nodes := module.graph.find_nodes(op="call_function", target=functional.interpolate):
-        for node in nodes:
-            node.target = interpolate
-            node.meta |= {"is_wrapped": True, "user_cache_hash": __name__}  # our source is in the cache's key
-        module.recompile()
 
 
 def interpolate(

@@ -1,7 +1,8 @@
 """CUDA graphs themselves: all that replay asks of PyTorch's CUDA module and of the driver."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
@@ -56,6 +57,19 @@ def _side_stream(device: int, _stream: int, _branch: int) -> Any:
     return torch.cuda.ExternalStream(int(cuda.checked("creating a stream", handle)), device)
 
 
+@contextmanager
+def _other_random_state(device: int) -> Iterator[None]:
+    """No thread may draw from the state that a capture began with, until it ends."""
+    generator, other = torch.cuda.default_generators[device], torch.Generator(f"cuda:{device}")
+    state = generator.graphsafe_get_state()
+    other.seed()
+    generator.graphsafe_set_state(other)
+    try:
+        yield
+    finally:
+        generator.graphsafe_set_state(state)
+
+
 class Pool:
     """The graphs that replay on one stream. They run one at a time and keep nothing, so they share their memory."""
 
@@ -79,7 +93,7 @@ class Pool:
                 main.wait_stream(other)
         torch.cuda.set_stream([main, *others, main][number])
 
-    def capture(self, work: Callable[[int], None]) -> Any:
+    def capture(self, work: Callable[[int], None], draws: bool) -> Any:
         """Records what `work` puts on the current stream, which it is given. None of it runs."""
         graph, side = torch.cuda.CUDAGraph(), _side_stream(self.device, self.stream, 0)
         current = torch.cuda.current_stream()
@@ -87,7 +101,8 @@ class Pool:
             reserved = torch.cuda.memory_reserved(self.device)
             side.wait_stream(current)  # beginning a capture resets the random state that running graphs read
             with torch.cuda.stream(side):
-                with torch.inference_mode(False):  # that state is later updated in any mode
+                # That state is later updated in any mode.
+                with torch.inference_mode(False), nullcontext() if draws else _other_random_state(self.device):
                     graph.capture_begin(self.first and self.first.pool(), capture_error_mode="thread_local")
                 try:
                     work(side.cuda_stream)

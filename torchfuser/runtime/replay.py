@@ -9,15 +9,15 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from torchfuser.codegen.capturable import Capturable
 from torchfuser.ir.target import Target
-from torchfuser.runtime import capture, memory
+from torchfuser.runtime import capture
 from torchfuser.runtime.results import NotReplayable, Results
+from torchfuser.runtime.staging import Copies, span_bytes
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,6 @@ def why_not(facts: Capturable, sizes: Mapping[str, Any], target: Target, device:
     if traffic * facts.peak_share > capture.most_pooled_bytes(device):
         return "it would hold too much memory"
     return "it takes a float" if float in map(type, sizes.values()) else None
-
-
-@dataclass(frozen=True)
-class _Recording:
-    graph: Any
-    copied_in: list[tuple[int, int, int]]  # a slot, the address of its stand-in, and their bytes
-    copied_out: list[tuple[int, int, int]]
 
 
 class Replay:
@@ -106,25 +99,27 @@ class _Recordings:
         self.arguments = len(slots) - len(results.layouts)
         self.bound = [number for number, slot in enumerate(slots) if isinstance(slot, torch.Tensor)]
         self.staged: dict[int, torch.Tensor] = {}
-        self.recordings: dict[Any, _Recording] = {}
+        self.copies_in = self.copies_out = Copies({})
+        self.graphs: dict[Any, Any] = {}
         self.missed: deque[tuple[int, Any]] = deque(maxlen=2 * MOST_GRAPHS)
         self.misses_in_a_row, self.patience = 0, PATIENCE
 
     def replay(self, slots: list[Any]) -> bool:
         with self.pool.lock:
-            key = capture.library_settings(), tuple(map(_address, map(slots.__getitem__, self.bound)))
-            recording = self.recordings.get(key) or self._miss(key, slots)
-            if recording is None:
+            key = self._key(slots)
+            graph = self.graphs.get(key) or self._miss(key, slots)
+            if graph is None:
                 return False
-            for slot, stand_in, nbytes in recording.copied_in:
-                capture.copy(stand_in, _address(slots[slot]), nbytes, self.stream)
-            recording.graph.replay()
-            for slot, stand_in, nbytes in recording.copied_out:
-                capture.copy(_address(slots[slot]), stand_in, nbytes, self.stream)
+            self.copies_in.fill(slots, self.stream)
+            graph.replay()
+            self.copies_out.drain(slots, self.stream)
             self.misses_in_a_row, self.patience = 0, min(self.patience + 1, PATIENCE)
         return True
 
-    def _miss(self, key: Any, slots: list[Any]) -> _Recording | None:
+    def _key(self, slots: list[Any]) -> Any:
+        return capture.library_settings(), tuple(map(_address, map(slots.__getitem__, self.bound)))
+
+    def _miss(self, key: Any, slots: list[Any]) -> Any:
         self.patience -= 1
         if self.patience <= 0:
             self.owner.resting, self.patience = REST, PATIENCE
@@ -133,10 +128,10 @@ class _Recordings:
         sighting = threading.get_ident(), key
         if sighting in self.missed and not self.pool.is_full():
             self.patience -= CAPTURE_COST
-            if len(self.recordings) >= MOST_GRAPHS:
-                del self.recordings[next(iter(self.recordings))]
-            self.recordings[key] = self._capture(slots)
-            return self.recordings[key]
+            if len(self.graphs) >= MOST_GRAPHS:
+                del self.graphs[next(iter(self.graphs))]
+            self.graphs[key] = self._capture(slots)
+            return self.graphs[key]
         self.missed.append(sighting)
         self.misses_in_a_row += 1
         if self.misses_in_a_row >= MISSES_BEFORE_STAGING and not self.pool.is_full():
@@ -148,18 +143,24 @@ class _Recordings:
         places = {n: len(set(seen)) for n, seen in zip(self.bound, zip(*recent)) if n not in facts.pinned}
         # A tensor that takes turns among a few addresses is cheaper to bind, in as many graphs.
         moving = [n for n in places if 2 * places[n] > len(recent)] or [n for n in places if places[n] > 1]
-        copies = [_span_bytes(slots[n]) for n in (*self.staged, *moving)]
-        cost_us = len(copies) * HOST_US_PER_STEP / 2 + 2 * sum(copies) / self.owner.target.bytes_per_us
+        staged = {n: slots[n] for n in (*self.staged, *moving)}
+        cost_us = Copies(staged).host_us + 2 * sum(map(span_bytes, staged.values())) / self.owner.target.bytes_per_us
         self.misses_in_a_row = 0
         if not moving or cost_us > facts.steps * HOST_US_PER_STEP / 2:
             return
-        self.staged |= {n: self.owner.empty(tuple(slots[n].shape), slots[n].stride(), slots[n].dtype) for n in moving}
-        self.pool.nbytes += sum(copies[-len(moving) :])
+        with torch.inference_mode(False):  # they are written in any mode
+            self.staged |= {
+                n: self.owner.empty(tuple(slots[n].shape), slots[n].stride(), slots[n].dtype) for n in moving
+            }
+        self.copies_in = Copies({n: stand_in for n, stand_in in self.staged.items() if n < self.arguments})
+        self.copies_out = Copies({n: stand_in for n, stand_in in self.staged.items() if n >= self.arguments})
+        self.pool.nbytes += sum(span_bytes(slots[n]) for n in moving)
         self.bound = [number for number in self.bound if number not in self.staged]
-        self.recordings.clear()
+        self.graphs.clear()
         self.missed.clear()
+        self.missed.append((threading.get_ident(), self._key(slots)))
 
-    def _capture(self, slots: list[Any]) -> _Recording:
+    def _capture(self, slots: list[Any]) -> Any:
         fixed = [self.staged.get(number, slot) for number, slot in enumerate(slots)]
 
         def work(stream: int) -> None:
@@ -167,16 +168,9 @@ class _Recordings:
                 raise NotReplayable("a library lays out its result differently during a capture")
 
         try:
-            graph = self.pool.capture(work)
+            graph = self.pool.capture(work, self.owner.facts.random)
         except RuntimeError as error:  # nothing has run; if the fault is the program's, the direct launch raises it
             log.warning("torchfuser could not capture a CUDA graph, and launches it directly: %s", error)
             raise NotReplayable("its capture failed") from error
         log.info("captured a graph of %d steps, with %d staged tensors", self.owner.facts.steps, len(self.staged))
-        copies = [(number, _address(stand_in), _span_bytes(stand_in)) for number, stand_in in self.staged.items()]
-        return _Recording(
-            graph, [c for c in copies if c[0] < self.arguments], [c for c in copies if c[0] >= self.arguments]
-        )
-
-
-def _span_bytes(tensor: torch.Tensor) -> int:
-    return memory.span(tensor.shape, tensor.stride()) * tensor.element_size()
+        return graph
