@@ -62,7 +62,10 @@ def inspect(kernel, capability=90, disassemble=False):
 
 def large_access_widths(launch, example, code, least_bytes):
     """The width in bytes of each load and store that moves at least so much."""
-    functions = re.split(r"(?m)^(?=def )", launch.kernel.code)
+    interior = r"(?m)^( +)if .*# away from the ends\n(\1 .*\n)+"  # its accesses are at least as wide as the others
+    functions = re.split(
+        r"(?m)^(?=def )", re.sub(interior, lambda found: "\n" * found[0].count("\n"), launch.kernel.code)
+    )
     starts = [sum(text.count("\n") for text in functions[:number]) for number in range(len(functions))]
     lines, helper_widths = {}, {}
     for text, start in zip(functions[1:], starts[1:]):

@@ -329,3 +329,16 @@ print(run(x, torch.tensor([5, 0], device="cuda")).sum().item())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode and "index out of range" in done.stderr and "device-side assert" in done.stderr
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_division_by_a_shared_value_has_eagers_bits(dtype):
+    rows = 1 << (14 if DEVICE == "cuda" else 4)
+    any_bits = lambda *shape: randint(-(2**31), 2**31, *shape, dtype=torch.int32).view(torch.float32)
+    edges = edge_values(torch.float32).to(DEVICE)
+    all_ones = torch.tensor([2 - 2**-23, 1 + 2**-23, 2**-40, 2**40], device=DEVICE)
+    divisors = torch.cat([randn(rows).abs(), randn(rows).mul(20).exp2(), any_bits(rows), edges, all_ones])[:, None]
+    parts = [randn(len(divisors), 1024), randn(len(divisors), 512).relu() * -1, any_bits(len(divisors), 256)]
+    x = torch.cat([*parts, edges.repeat(len(divisors), 7)[:, :256]], 1)
+    record = check(torch.div, x.to(dtype), divisors.to(dtype), exact=True)
+    assert "divide_by_shared" in record.launched[0].code

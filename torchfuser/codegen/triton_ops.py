@@ -1,11 +1,14 @@
 """How Triton spells the IR's dtypes, constants and ops. Where its semantics differ from ATen's, the fix is here."""
 
 import math
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from torchfuser.codegen import instructions
 from torchfuser.ir.expr import Apply, Const, Reduce
+from torchfuser.ir.node import Node
 from torchfuser.ir.printer import INFIX, UNARY, Text, call, infix
 
 PRELUDE = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -21,6 +24,7 @@ TRITON_TYPES = {
 }
 
 HELPERS = {
+    **instructions.HELPERS,
     # tl.max and tl.min skip NaN.
     "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
     "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
@@ -64,10 +68,7 @@ _FUNCTIONS = {
     "where": "tl.where",
     "fma": "tl.fma",
     "abs": "tl.abs",
-    "fast_exp": "tl.exp",
-    "fast_exp2": "tl.exp2",
     "fast_log2": "libdevice.fast_log2f",
-    "fast_div": "libdevice.fast_dividef",
 }
 _ROUNDED_IN_FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn"}  # / and tl.sqrt are approximate
 
@@ -103,6 +104,24 @@ def _spell_cast(value: Text, source: torch.dtype, dtype: torch.dtype, helpers: s
         # Whether e4m3 overflows to NaN or saturates depends on the version of PyTorch.
         return call("to_float8", value, *map(str, (mantissa, 2 ** (6 - mantissa) - 1, _float8_code(1e9, dtype))))
     return Text(f"{value.above(UNARY)}.to({dtype_text(dtype)})")
+
+
+def _is_cast(node: Node, dtype: torch.dtype) -> bool:
+    return isinstance(node, Apply) and node.op == "cast" and node.dtype == dtype
+
+
+def is_rounding(node: Node) -> bool:
+    """Whether a value has passed through bfloat16, other than by arithmetic that has instructions in that dtype."""
+    if not _is_widened(node):
+        return False
+    (narrow,) = node.operands
+    value = narrow.operands[0] if _is_cast(narrow, torch.bfloat16) else None
+    is_arithmetic = isinstance(value, Apply) and value.op in ("add", "sub", "mul")
+    return value is not None and not (is_arithmetic and all(map(_is_widened, value.operands)))
+
+
+def _is_widened(node: Any) -> bool:
+    return _is_cast(node, torch.float32) and node.args[0].dtype == torch.bfloat16
 
 
 def _literal(constant: Const) -> str:

@@ -1,6 +1,6 @@
 """Writes one loop nest as the body of a Triton function. Every mask and placement is read, not decided, here."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from math import prod
 
 import torch
@@ -15,6 +15,7 @@ from torchfuser.ir.printer import ADD, UNARY, Printer, Text, call, infix
 from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import Size
 from torchfuser.ir.target import Example
+from torchfuser.schedule.interior import interior, split_axis
 
 _TAKES_LITERALS = frozenset("add sub mul div quotient remainder eq ne lt le gt ge where fma maximum minimum".split())
 
@@ -23,8 +24,8 @@ class TritonWriter(Printer):
     """The body expects its program's number in `program`."""
 
     def __init__(self, nest: LoopNest, example: Example) -> None:
-        super().__init__(nest.body, lambda node: needs(node, nest.tiling, nest.predicates))
         self.nest, self.tiling, self.predicates = nest, nest.tiling, nest.predicates
+        super().__init__(nest.body, lambda node: needs(node, nest.tiling, self.predicates))
         self.parameters = Parameters(nest, example)
         self.wide = self.parameters.index_dtype == torch.int64
         self.helpers: set[str] = set()
@@ -35,10 +36,15 @@ class TritonWriter(Printer):
         self.reloaded: set[Node] = set()
         self.barrier_due = not set(nest.reads).isdisjoint(nest.writes)
         self.keep_shape = self._needed_in_own_shape()
+        self.split = split_axis(nest, example)
+        self.rounded = {node.operands[0] for node in nest.nodes() if triton_ops.is_rounding(node)}
 
         self.indent = "    "
         self._locate_program()
-        self.write(nest.body)
+        if self.tiling.serial:
+            self.write(nest.body)
+        else:
+            self.block(list(nest.nodes()), {})
 
     def _locate_program(self) -> None:
         if self.wide:
@@ -56,6 +62,9 @@ class TritonWriter(Printer):
     def _first_lane(self, binding: Binding) -> Text | None:
         part = self.part.get(binding.part)
         return part and (part if binding.block == 1 else infix("mul", part, Text(str(binding.block))))
+
+    def _start(self, binding: Binding) -> Text | None:
+        return Text("start") if binding.looped else self._first_lane(binding)
 
     def _tile(self, axes: Iterable[Axis]) -> dict[int, int]:
         bindings = [self.tiling.binding_of[axis] for axis in axes if axis in self.tiling.binding_of]
@@ -95,7 +104,7 @@ class TritonWriter(Printer):
         binding = self.tiling.binding_of.get(axis)
         if binding is None:
             return self.part.get(axis) or Text("tl.full([], 0, tl.int32)")
-        start = Text("start") if binding.looped else self._first_lane(binding)
+        start = self._start(binding)
         if binding.window and axis is binding.axis:
             lane, shift = self.text[binding.lanes], binding.window.shift
             value = lane if shift is ZERO else infix("sub", lane, self.text[shift])
@@ -125,6 +134,23 @@ class TritonWriter(Printer):
     def loop(self, loop: Loop) -> None:
         self.loops_left.remove(loop)
         super().loop(loop)
+
+    def block(self, body: Sequence[Node], carries: Mapping[Carry, Expr]) -> None:
+        if (binding := self.split) is None:
+            return super().block(body, carries)
+        start, margin = self._start(binding) or Text("0"), binding.window.width if binding.window else 0
+        inner = f"{start.source} + {binding.block + margin} <= {self.size(binding.axis.extent).source}"
+        if binding.window and binding.window.shift is not ZERO:
+            inner = f"({start.source} >= {margin}) & ({inner})"
+        branches = {
+            f"if {inner}:  # away from the ends": interior(self.nest, binding, body, carries.values()),
+            "else:": (self.nest.predicates, body),
+        }
+        for header, (self.predicates, statements) in branches.items():
+            self.emit(header)
+            outside, self.indent = dict(self.text), self.indent + "    "
+            super().block(statements, carries)
+            self.text, self.indent = outside, self.indent[:-4]
 
     def _address(self, access: Load | Store, transfer: Transfer) -> list[str]:
         pointer = self.parameters.tensors[access.tensor]
@@ -200,6 +226,13 @@ class TritonWriter(Printer):
         self.helpers |= {"philox", "random_word"}
         return call("random_word", *args)
 
+    def _per_thread(self, node: Node) -> float:
+        return prod(self._tile(node.axes).values()) / (32 * self.tiling.warps)
+
+    def _helper(self, name: str, *args: Expr) -> Text:
+        self.helpers.add(name)
+        return call(name, *(self.text[arg] for arg in args))
+
     def value(self, node: Node) -> Text:
         match node:
             case Const():
@@ -223,6 +256,12 @@ class TritonWriter(Printer):
                 return self._scan(node)
             case Apply(op="random_word"):
                 return self._random(node)
+            case Apply(op="cast") if node in self.rounded and self._per_thread(node) >= 2:
+                return self._helper("to_bfloat16", *node.args)
+            case Apply(op="div", dtype=torch.float32) if self._per_thread(node) >= 4 * max(
+                self._per_thread(node.args[1]), 1
+            ):
+                return self._helper("divide_by_shared", *node.args)
         assert isinstance(node, Apply)
         args = self._operands(node.args) if node.op in _TAKES_LITERALS else [self.text[arg] for arg in node.args]
         return triton_ops.spell_apply(node, args, self.helpers)

@@ -93,12 +93,26 @@ def floor_divide(a: Tensor, b: Any) -> Tensor:
     return aten.copy(a * b, torch.div(a, b, rounding_mode="floor"))
 
 
+def _normalized(x: Tensor, weight: Any, bias: Any, running_mean: Tensor, running_var: Tensor, **rest: Any) -> Tensor:
+    """PyTorch's rule takes a root and divides, each correctly rounded, which is most of a small kernel's time."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    along_channels = lambda values: values.to(dtype).view(-1, *[1] * (x.dim() - 2))
+    scale = torch.rsqrt(along_channels(running_var) + rest.get("eps", rest.get("epsilon")))
+    result = (x - along_channels(running_mean)) * (scale if weight is None else scale * along_channels(weight))
+    return (result if bias is None else result + along_channels(bias)).to(x.dtype)
+
+
 def _batch_norm(target: Any) -> Callable[..., Any]:
     """On the CPU and in cuDNN, the result is contiguous or channels-last. PyTorch's rule keeps any order."""
     rule = get_decompositions([target])[target]
 
+    names = [argument.name for argument in target._schema.arguments[1:]]
+
     def laid_out(x: Tensor, *args: Any, **kwargs: Any) -> Any:
         result, *statistics = rule(x, *args, **kwargs)
+        given = dict(zip(names, args))
+        if not given.get("training", "with_update" in target.name()):
+            result = _normalized(x, **given)
         if x.is_cpu or target is aten.cudnn_batch_norm.default:
             result = result.contiguous(memory_format=suggest_memory_format(x))
         return result, *statistics

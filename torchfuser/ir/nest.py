@@ -217,6 +217,7 @@ class Predicates:
     conditions: dict[Node, Expr] = field(default_factory=dict)  # the valid lanes of a Lanes; the check of a Lookup
     shared: dict[Store, tuple[Binding, ...]] = field(default_factory=dict)  # grid axes with just one writer
     partial: dict[Node, frozenset[Axis]] = field(default_factory=dict)  # split axes not yet combined
+    inside: dict[Axis, dict[Expr, Const]] = field(default_factory=dict)  # the tests of an axis, away from its ends
     overread: list[Tensor] = field(default_factory=list)  # read up to the next 16-byte boundary
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torchfuser.ir.expr import TRUE, Apply, Below, Const, Expr, Load, Position, Reduce, Scalar
@@ -58,12 +58,13 @@ class Printer:
         self.uses: Counter[Node] = Counter()  # within the block being written
         for statement in body:
             if isinstance(statement, Loop):  # what a loop uses from outside is named, to show that it is hoisted
-                self.uses.update(2 * [node for node in self._uses_in(statement) if node not in statement.body])
+                used = self._uses_in(statement.body, statement.updates)
+                self.uses.update(2 * [node for node in used if node not in statement.body])
             else:
                 self.uses.update(operands(statement))
 
-    def _uses_in(self, loop: Loop) -> Counter[Node]:
-        return Counter([*loop.fold.updates, *(operand for node in loop.body for operand in self.operands(node))])
+    def _uses_in(self, body: Sequence[Node], carries: Mapping[Carry, Expr]) -> Counter[Node]:
+        return Counter([*carries.values(), *(operand for node in body for operand in self.operands(node))])
 
     def emit(self, line: str) -> None:
         self.lines.append(self.indent + line)
@@ -96,16 +97,21 @@ class Printer:
         for carry in loop.updates:
             self.emit(f"{carry.name} = {self.initial(carry)}")
         self.emit(self.loop_header(loop.binding))
-        outside, self.uses, self.indent = self.uses, self._uses_in(loop), self.indent + "    "
-        self.write(loop.body)
-        updates = {carry.name: self.text[update].source for carry, update in loop.updates.items()}
+        self.indent += "    "
+        self.block(loop.body, loop.updates)
+        self.indent = self.indent[:-4]
+
+    def block(self, body: Sequence[Node], carries: Mapping[Carry, Expr]) -> None:
+        outside, self.uses = self.uses, self._uses_in(body, carries)
+        self.write(body)
+        updates = {carry.name: self.text[update].source for carry, update in carries.items()}
         for name, update in updates.items():  # each must see the carries as they were before any is assigned
             if (updates.keys() - {name}) & set(re.findall(r"\w+", update)):
                 self.emit(f"next_{name} = {update}")
                 updates[name] = f"next_{name}"
         for name, update in updates.items():
             self.emit(f"{name} = {update}")
-        self.uses, self.indent = outside, self.indent[:-4]
+        self.uses = outside
 
     def render(self, node: Node) -> Text:
         text = self.text

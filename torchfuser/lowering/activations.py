@@ -44,10 +44,13 @@ class Math:
         return apply("fast_exp" if self.fast else "exp", x)
 
     def divide(self, a: Operand, b: Expr) -> Expr:
-        return apply("fast_div" if self.fast else "div", a, b)
+        return a * apply("fast_reciprocal", b) if self.fast else apply("div", a, b)
+
+    def one_plus_exp(self, x: Expr, scale: float) -> Expr:
+        return 1 + (apply("fast_exp2", x * (scale / math.log(2))) if self.fast else apply("exp", x * scale))
 
     def sigmoid(self, x: Expr) -> Expr:
-        return self.divide(1.0, 1 + self.exp(-x))
+        return self.divide(1.0, self.one_plus_exp(x, -1))
 
     def normal_cdf(self, x: Expr) -> Expr:
         if not self.fast:
@@ -65,7 +68,7 @@ class Math:
     def tanh(self, x: Expr) -> Expr:
         if not self.fast:
             return apply("tanh", x)
-        far = apply("fma", -2.0, self.divide(1.0, 1 + apply("fast_exp2", x * (2 / math.log(2)))), 1.0)
+        far = apply("fma", -2.0, self.divide(1.0, self.one_plus_exp(x, 2)), 1.0)
         return where(apply("abs", x) < 2**-4, x * apply("fma", x * x, -1 / 3, 1.0), far)
 
     def tanh_of_softplus(self, x: Expr) -> Expr:
@@ -115,7 +118,7 @@ def tanh(m: Math, x: Expr) -> Expr:
 
 @activation(aten.silu.default)
 def silu(m: Math, x: Expr) -> Expr:
-    return m.divide(x, 1 + m.exp(-x))
+    return m.divide(x, m.one_plus_exp(x, -1))
 
 
 @activation(aten.silu_backward.default)

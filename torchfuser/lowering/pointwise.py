@@ -12,7 +12,7 @@ from torchfuser.ir.tensor import Coordinates, View
 from torchfuser.lowering.registry import Lowering, Op, Unsupported, aten, lowers, prims
 
 # Inside these the last bits of exp and of a quotient are free: the error stays comparable to eager's.
-SOFTMAXES = (aten._softmax, aten._safe_softmax, aten._log_softmax, aten._log_softmax_backward_data)
+SOFTMAXES = (aten._softmax, aten._safe_softmax, aten._log_softmax, aten._log_softmax_backward_data, aten.logsumexp)
 
 
 def elementwise(*ops: Any) -> Callable[[Lowering], Lowering]:

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from triton.language import core
 from triton.runtime.jit import JITFunction
 
+from torchfuser.codegen import instructions
 from torchfuser.codegen.kernel import Kernel
 from torchfuser.codegen.triton_ops import TRITON_TYPES
 from torchfuser.errors import IndexOutOfRange
@@ -34,7 +35,8 @@ class Interpreted:
         self.kernel = kernel
         with _LOCK:
             namespace = execute(kernel.code, {})
-        namespace["libdevice"] = _Libdevice()
+        library = namespace["libdevice"] = _Libdevice()
+        namespace |= {name: getattr(library, name) for name in instructions.HELPERS}
         self.function = namespace[kernel.name].fn
 
     def __call__(self, _stream: Any, programs: int, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
@@ -148,12 +150,19 @@ def _reduce_by_halves(self: Any, inputs: tuple[Any, ...]) -> list[Any]:
     return [self.to_tensor(data if self.keep_dims else data.squeeze(axis), operand.dtype)]
 
 
+def _flushed(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(x.abs() < 2.0**-126, x * 0, x)
+
+
 class _Libdevice:
-    """CUDA's math library, by PyTorch's CPU functions."""
+    """CUDA's math library and our own assembly, by PyTorch's CPU functions."""
 
     _RENAMED = {  # noqa: RUF012
         "rint": torch.round,
-        "fast_dividef": torch.div,
+        "fast_exp": torch.exp,
+        "fast_exp2": lambda x: _flushed(torch.exp2(x)),
+        "fast_reciprocal": lambda x: _flushed(1 / _flushed(x)),
+        "divide_by_shared": torch.div,
         "fast_log2f": torch.log2,
         "cospi": lambda x: torch.sin(torch.pi * (0.5 - x.double().abs())).to(x.dtype),
         "sinpi": lambda x: torch.sin(torch.pi * x.double()).to(x.dtype),
@@ -163,6 +172,9 @@ class _Libdevice:
         **{f"cyl_bessel_{name}": getattr(torch.special, name) for name in ("i0", "i1")},
         **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
     }
+
+    def to_bfloat16(self, x: Any) -> Any:
+        return x.to(tl.bfloat16)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function: Any = self._RENAMED.get(name) or getattr(torch, name, None) or getattr(torch.special, name)

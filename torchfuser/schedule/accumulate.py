@@ -7,7 +7,7 @@ from torchfuser.ir.expr import Const, Expr, Reduce, combine, const, identity, re
 from torchfuser.ir.nest import Binding, Carry, Final, Fold, Lanes, Running, Tiling
 from torchfuser.ir.node import Node, Rewriter
 from torchfuser.ir.scan import Scan
-from torchfuser.schedule.online import count_passes, is_pass, rebase
+from torchfuser.schedule.online import count_passes, is_pass, rebase, welford
 
 
 def accumulate(tiling: Tiling) -> Tiling:
@@ -73,15 +73,14 @@ def _one_pass(reductions: list[Reduce], tiling: Tiling, results: dict[Node, Expr
     for reduction in reductions:
         op, anchors = reduction.op, reduction.anchors
         value = Rewriter(results | step)(reduction.value)
-        if reduction in by_block:
-            step[reduction] = _in_tile(op, value, serial)
-        else:  # one element deviates from itself by nothing
-            step[reduction] = const(0, value.dtype) if reduction.rule == "variance" else _lanes(op, value, serial)
+        step[reduction] = (_in_tile if reduction in by_block else _lanes)(op, value, serial)
         spans = step[reduction].axes.union(*(carries[anchor].axes for anchor in anchors))
         carries[reduction] = Carry(f"running_{op}{len(results) + len(carries)}", identity(op, value.dtype), spans)
         after = [merged[anchor] for anchor in anchors]
         parts = [rebase(reduction, t[reduction], [t[anchor] for anchor in anchors], after) for t in (carries, step)]
         merged[reduction] = combine(op, *parts)
+        if reduction.rule == "variance" and reduction not in by_block:
+            merged[reduction] = welford(carries[reduction], *(t[anchor] for t in (carries, step) for anchor in anchors))
 
     fold = Fold(tuple(carries.values()), tuple(merged.values()))
     for reduction in reductions:

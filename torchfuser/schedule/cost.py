@@ -8,14 +8,22 @@ from torchfuser.ir.index import Atom, Axis, Digit, Guarded, Index, Lookup
 from torchfuser.ir.nest import LoopNest, Store
 from torchfuser.ir.node import Node, nodes_of, postorder
 from torchfuser.ir.scan import Scan
-from torchfuser.ir.sizes import magnitude, product
+from torchfuser.ir.sizes import ceil_div, magnitude, product
 from torchfuser.ir.target import Example, Target
 from torchfuser.ir.tensor import Tensor
 
 _ONE_INSTRUCTION = frozenset(
     "add sub mul fma neg abs maximum minimum and or xor not shift_left shift_right eq ne lt le gt ge where cast".split()
 )
-_INSTRUCTIONS = {"fast_exp": 4, "fast_exp2": 3, "fast_log2": 3, "fast_div": 4, "rsqrt": 4, "div": 10, "random_word": 14}
+_INSTRUCTIONS = {
+    "fast_exp": 4,
+    "fast_exp2": 2,
+    "fast_log2": 3,
+    "fast_reciprocal": 2,
+    "rsqrt": 4,
+    "div": 10,
+    "random_word": 14,
+}
 _MATH_FUNCTION = 20
 
 
@@ -104,8 +112,9 @@ def _scatter_penalty(access: Load | Store, nest: LoopNest) -> float:
 
 def arithmetic_us(nest: LoopNest, target: Target, example: Example) -> float:
     longest = sorted((binding for binding in nest.tiling.bindings), key=lambda b: example.estimate(b.axis.extent))
-    axes = list({binding.dim: binding.axis for binding in longest}.values())
-    elements = product(example.estimate(axis.extent) for axis in axes)
+    bindings = {binding.dim: binding for binding in longest}.values()
+    axes = [binding.axis for binding in bindings]
+    elements = product(ceil_div(example.estimate(b.axis.extent), b.block) * b.block for b in bindings)
     # A thread computes a value that is broadcast once for several of its elements.
     per_element = sum(instructions(node) * (1 if node.axes.issuperset(axes) else 1 / 16) for node in nest.nodes())
     return elements * per_element / target.instructions_per_us

@@ -101,9 +101,11 @@ def _spread(fusion: Fusion, accesses: Accesses) -> tuple[Fusion, list[Axis], fro
     columns = product(factor.extent for factor in faster)
     if type(columns) is not int or not accesses.large[0].continues(last, faster[0]):
         return unspread
-    together = accesses.width // gcd(columns, accesses.width)
-    while columns * together * accesses.itemsize < context.rules.column_bytes:
-        together *= 2
+    tile = context.rules.column_bytes // accesses.itemsize
+    unit = tile if 8 * (-columns % tile) > columns else accesses.width  # narrow rows should fill whole tiles
+    together = unit // gcd(columns, unit)
+    while together > 1 and not divides(together, last.extent) and (columns * together // 2) % accesses.width == 0:
+        together //= 2
     if together == 1 or not divides(together, last.extent) or last.extent == together:
         return unspread
     high, low = Axis(f"{last.name}_high", exact_quotient(last.extent, together)), Axis(f"{last.name}_low", together)

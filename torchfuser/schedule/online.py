@@ -18,6 +18,8 @@ from collections.abc import Iterable, Sequence
 from math import inf
 from typing import TypeGuard
 
+import torch
+
 from torchfuser.ir.expr import Apply, Expr, Reduce, apply, const, identity, reduce, where
 from torchfuser.ir.index import Axis
 from torchfuser.ir.nest import Lanes
@@ -70,13 +72,20 @@ def rebase(reduction: Reduce, value: Expr, own: Sequence[Expr], merged: Sequence
     return value
 
 
+def welford(squares: Expr, count: Expr, total: Expr, counts: Expr, x: Expr) -> Expr:
+    """The variance rule for a part of one element, which `counts` as 1 or 0."""
+    distance, weight = x - _mean(count, total), _mean(count + counts, count * counts)
+    return apply("fma", weight * distance, distance, squares)
+
+
 def _finite(maximum: Expr) -> Expr:
     """A part may be all -inf. It is then measured from 0, and not by -inf - -inf."""
     return where(apply("abs", maximum).eq(inf), 0.0, maximum)
 
 
 def _mean(count: Expr, total: Expr) -> Expr:
-    return total * (1 / apply("maximum", count, 1.0))
+    count = apply("maximum", count, 1.0)
+    return total * (apply("fast_reciprocal", count) if count.dtype == torch.float32 else 1 / count)
 
 
 def _args(node: Node, *ops: str) -> tuple[Expr, ...]:

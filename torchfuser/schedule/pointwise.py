@@ -63,7 +63,8 @@ def _shapes(accesses: Accesses) -> list[Shape]:
     inner = runs[-1]
     for access in accesses.large:
         if access.fast not in (None, *inner) and access.strides.get(inner[-1]):
-            across = next(run for run in runs if access.fast in run)
+            across = next(run for run in accesses.runs(accesses.large) if access.fast in run)
+            across = [factor for factor in across if factor not in inner]
             others = [factor for factor in order if factor not in across + inner]
             return [Shape("transposed tiles", accesses, {"batch": others, "row": across, "col": inner}), flat]
 

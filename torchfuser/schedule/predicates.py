@@ -8,7 +8,7 @@ loads, stores and reductions all follow from that, and from nothing else.
 from collections.abc import Iterable
 from functools import reduce
 
-from torchfuser.ir.expr import TRUE, Apply, Below, Expr, Load, Reduce, size_value, where, within
+from torchfuser.ir.expr import FALSE, TRUE, Apply, Below, Expr, Load, Reduce, size_value, where, within
 from torchfuser.ir.index import ZERO, Axis, Guarded, Index, Lookup
 from torchfuser.ir.nest import Binding, Final, Lanes, Predicates, Store, Tiling, Transfer
 from torchfuser.ir.node import Node, postorder
@@ -51,6 +51,8 @@ class _Analysis:
     def __init__(self, tiling: Tiling) -> None:
         self.tiling, self.found = tiling, Predicates()
         self.edges = {binding.axis: _edge(binding) for binding in tiling.bindings}
+        for axis in self.edges:
+            self.found.inside[axis] = {Below(axis.index, axis.extent): TRUE, Below(axis.index, 0): FALSE}
         self.written = {store.tensor for store in tiling.stores}
         self.windowed = next((binding for binding in tiling.bindings if binding.window), None)
 
@@ -96,12 +98,17 @@ class _Analysis:
             min(window.width, 16 // access.tensor.dtype.itemsize),
         )
 
+    def _before_end(self, binding: Binding, end: Index) -> Expr:
+        test = _before(binding.lanes, end)
+        self.found.inside[binding.axis][test] = TRUE
+        return test
+
     def _load(self, load: Load) -> tuple[Transfer, ...]:
         if load.tensor not in self.written and (aligned := self._aligned(load)):
             # Reading to the next boundary keeps the mask constant over a vector. It cannot leave the page.
             binding, offset, end, width = aligned
             self.found.overread.append(load.tensor)
-            inside = _before(binding.lanes, (end + (width - 1)) // width * width)
+            inside = self._before_end(binding, (end + (width - 1)) // width * width)
             return (Transfer(offset, self._on_tile(load.axes - {binding.axis}) & inside),)
         mask = self._on_tile(load.axes) & _guards(load.offset)
         if load.tensor not in self.written and (regrouped := regrouping(load, self.tiling)):
@@ -120,9 +127,11 @@ class _Analysis:
         # Whole vectors first, and then the few elements at the row's ends, one by one.
         binding, offset, end, width = aligned
         shift = end - binding.axis.extent
-        interior = _before(binding.lanes, end // width * width)
+        interior = self._before_end(binding, end // width * width)
         if shift is not ZERO:
-            interior = ~_before(binding.lanes, (shift + (width - 1)) // width * width) & interior
+            early = _before(binding.lanes, (shift + (width - 1)) // width * width)
+            self.found.inside[binding.axis][early] = FALSE
+            interior = ~early & interior
         rows = self._on_tile(covered - {binding.axis}) & writer
         return Transfer(offset, rows & interior), Transfer(offset, mask & ~interior)
 

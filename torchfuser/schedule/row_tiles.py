@@ -156,9 +156,5 @@ def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
         ),
         Binding(col, tile.cols, len(row), tile.parts, looped, tile.window, tile.inner),
     )
-    # A loop that only accumulates needs few registers, so other programs hide its latency.
-    waits = tile.warps > 4 or any(
-        isinstance(n, Scan) or (isinstance(n, Reduce) and n.anchors) for n in merged.fusion.nodes
-    )
-    stages = stages_for(merged, bindings) if looped and waits else 1
+    stages = 1
     return Tiling(name, style, bindings, tile.warps, merged.fusion.stores, merged.width, stages)

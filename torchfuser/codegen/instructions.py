@@ -1,0 +1,50 @@
+"""Helpers for PTX that Triton would not choose, where arithmetic must keep up with memory.
+
+The interpreter replaces each by the function that it stands for.
+"""
+
+
+def _helper(name: str, parameters: str, assembly: str) -> str:
+    operands = ",r" * len(parameters.split(","))
+    call = f'tl.inline_asm_elementwise("{assembly}", "=r{operands}", [{parameters}], tl.float32, True, 1)'
+    return f"def {name}({parameters}):\n    return {call}\n"
+
+
+def _division(lanes: int) -> str:
+    """With a correctly rounded reciprocal, one correction gives the correctly rounded quotient, unless it underflows.
+
+    That is Algorithm 1 of Brisebarre, Muller and Raina (2004). It is trusted for a numerator of zero and for quotients
+    above 2**-60. The others, and all of a divisor that is given no reciprocal, take the hardware's division.
+    """
+    operands = [[f"${lane + lanes * kind}" for kind in range(4)] for lane in range(lanes)]
+    lines = ["{", f".reg .pred exact, fine; .reg .f32 t, q<{lanes}>;", "setp.eq.u32 exact, 0, 0;"]
+    for n, (_, a, b, r) in enumerate(operands):
+        lines += [
+            f"mul.rn.f32 q{n}, {a}, {r}; neg.f32 t, {a}; fma.rn.f32 t, q{n}, {b}, t; neg.f32 t, t;",
+            f"fma.rn.f32 q{n}, t, {r}, q{n}; mul.rn.f32 t, {r}, 0f00000000; setp.eq.f32 fine, {a}, t;",
+            f"abs.f32 t, q{n}; setp.gt.or.f32 fine, t, 0f21800000, fine; and.pred exact, exact, fine;",
+        ]
+    lines += ["@exact bra DONE;", *(f"div.rn.f32 q{n}, {a}, {b};" for n, (_, a, b, _) in enumerate(operands)), "DONE:"]
+    lines += [*(f"mov.b32 {result}, q{n};" for n, (result, *_) in enumerate(operands)), "}"]
+    assembly, constraints = "\n        ".join(lines), ",".join(["=r"] * lanes + ["r"] * 3 * lanes)
+    return f'''def divide_by_shared(a, b):
+    reciprocal = tl.where((b > 2.0**-40) & (b < 2.0**40), tl.div_rn(1.0, b), float("nan"))
+    assembly: tl.constexpr = """{assembly}"""
+    return tl.inline_asm_elementwise(assembly, "{constraints}", [a, b, reciprocal], tl.float32, True, {lanes})
+'''
+
+
+HELPERS = {
+    # These two give zero for what would be subnormal.
+    "fast_exp2": _helper("fast_exp2", "x", "ex2.approx.ftz.f32 $0, $1;"),
+    "fast_reciprocal": _helper("fast_reciprocal", "x", "rcp.approx.ftz.f32 $0, $1;"),
+    # The square of a root that is not subnormal, where the result is.
+    "fast_exp": _helper(
+        "fast_exp", "x", "{ .reg .f32 t; mul.rn.f32 t, $1, 0f3F38AA3B; ex2.approx.ftz.f32 t, t; mul.rn.f32 $0, t, t; }"
+    ),
+    # Triton converts one value at a time if it is widened again, at an eighth of the rate.
+    "to_bfloat16": """def to_bfloat16(x):
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
+""",
+    "divide_by_shared": _division(4),
+}
