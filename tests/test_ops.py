@@ -331,7 +331,18 @@ print(run(x, torch.tensor([5, 0], device="cuda")).sum().item())
     assert done.returncode and "index out of range" in done.stderr and "device-side assert" in done.stderr
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.gpu
+def test_every_quotient_of_bfloat16_values_has_eagers_bits():
+    values = torch.arange(-(2**15), 2**15, device=DEVICE).short().view(torch.bfloat16)
+    with recording(audit=False) as record:
+        run = torch.compile(torch.div, backend="torchfuser")
+        for divisors in values[:, None].split(2048):
+            got, want = run(values, divisors), values / divisors
+            assert ((got.view(torch.int16) == want.view(torch.int16)) | (got.isnan() & want.isnan())).all()
+    assert "div_rn" not in record.launched[0].code
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_division_by_a_shared_value_has_eagers_bits(dtype):
     rows = 1 << (14 if DEVICE == "cuda" else 4)
     any_bits = lambda *shape: randint(-(2**31), 2**31, *shape, dtype=torch.int32).view(torch.float32)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 from torchfuser.codegen.plan import Launch
 from torchfuser.ir.tensor import Call, Tensor
 
-MOST_BRANCHES = 4
+MOST_BRANCHES = 3  # each needs a cuBLAS workspace
 
 
 def parallel_runs(steps: Sequence[Launch | Call], provided: Collection[Tensor]) -> Iterator[range]:

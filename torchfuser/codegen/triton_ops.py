@@ -1,6 +1,7 @@
 """How Triton spells the IR's dtypes, constants and ops. Where its semantics differ from ATen's, the fix is here."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -118,6 +119,12 @@ def is_rounding(node: Node) -> bool:
     value = narrow.operands[0] if _is_cast(narrow, torch.bfloat16) else None
     is_arithmetic = isinstance(value, Apply) and value.op in ("add", "sub", "mul")
     return value is not None and not (is_arithmetic and all(map(_is_widened, value.operands)))
+
+
+def narrow_quotients(nodes: Sequence[Node]) -> set[Node]:
+    """Quotients of bfloat16 values that are only rounded to it. None is so near a tie that `/` could err."""
+    quotients = {n for n in nodes if isinstance(n, Apply) and n.op == "div" and all(map(_is_widened, n.args))}
+    return set(quotients).difference(*(node.operands for node in nodes if not _is_cast(node, torch.bfloat16)))
 
 
 def _is_widened(node: Any) -> bool:

@@ -13,7 +13,7 @@ from torchfuser.ir.nest import Binding, Carry, Lanes, Loop, LoopNest, Store, Tra
 from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.printer import ADD, UNARY, Printer, Text, call, infix
 from torchfuser.ir.scan import Scan
-from torchfuser.ir.sizes import Size
+from torchfuser.ir.sizes import Size, tidy
 from torchfuser.ir.target import Example
 from torchfuser.schedule.interior import interior, split_axis
 
@@ -34,9 +34,11 @@ class TritonWriter(Printer):
         self.dims = sorted({binding.dim for binding in self.tiling.bindings if binding.block > 1})
         self.loops_left = [statement for statement in nest.body if isinstance(statement, Loop)]
         self.reloaded: set[Node] = set()
+        self.turned = False
         self.barrier_due = not set(nest.reads).isdisjoint(nest.writes)
         self.keep_shape = self._needed_in_own_shape()
         self.split = split_axis(nest, example)
+        self.narrow_quotients = triton_ops.narrow_quotients(list(nest.nodes()))
         self.rounded = {node.operands[0] for node in nest.nodes() if triton_ops.is_rounding(node)}
 
         self.indent = "    "
@@ -49,6 +51,8 @@ class TritonWriter(Printer):
     def _locate_program(self) -> None:
         if self.wide:
             self.emit("program = program.to(tl.int64)")
+        if self.tiling.backwards and self.tiling.programs != 1:
+            self.emit(f"program = {self.size(tidy(self.tiling.programs - 1)).source} - program")
         grid = [binding for binding in self.tiling.bindings if binding.programs != 1]
         self.part: dict[Axis, Text] = {}
         rest = Text("program")
@@ -126,16 +130,27 @@ class TritonWriter(Printer):
     def loop_header(self, binding: Binding) -> str:
         start, step = self._first_lane(binding) or Text("0"), binding.programs * binding.block
         bounds = f"{start.source}, {self.size(binding.lanes.extent).source}, {step}"
-        stages = self.tiling.stages
-        return (
-            f"for start in tl.range({bounds}, num_stages={stages}):" if stages > 1 else f"for start in range({bounds}):"
-        )
+        counter = "back" if self.turned else "start"
+        if self.tiling.stages > 1:
+            return f"for {counter} in tl.range({bounds}, num_stages={self.tiling.stages}):"
+        return f"for {counter} in range({bounds}):"
 
     def loop(self, loop: Loop) -> None:
         self.loops_left.remove(loop)
+        # A row's next pass starts where the last one ended, since that part is surest to be in the L2.
+        in_order = any(isinstance(node, Scan) for node in loop.body) or loop.binding.programs != 1
+        self.turned = not self.turned and not in_order and not self.reloaded.isdisjoint(loop.body)
         super().loop(loop)
 
     def block(self, body: Sequence[Node], carries: Mapping[Carry, Expr]) -> None:
+        if self.turned and (serial := self.tiling.serial):
+            extent, block = serial.lanes.extent, serial.block
+            last = (
+                (extent - 1) // block * block
+                if type(extent) is int
+                else f"({self.size(extent).source} - 1) // {block} * {block}"
+            )
+            self.emit(f"start = {last} - back")
         if (binding := self.split) is None:
             return super().block(body, carries)
         start, margin = self._start(binding) or Text("0"), binding.window.width if binding.window else 0
@@ -182,7 +197,8 @@ class TritonWriter(Printer):
             address, *mask = self._address(store, transfer)
             if self._tile(transfer.offset.axes) != self._tile(store.offset.axes):  # short rows can share a window
                 address = f"tl.broadcast_to({address}, {self._shape(store.offset.axes)})"
-            self.emit(call("tl.store", address, self.text[store.value], *mask).source)
+            hint = ['eviction_policy="evict_first"'] * self.turned  # so as not to displace rows that are in progress
+            self.emit(call("tl.store", address, self.text[store.value], *mask, *hint).source)
 
     def _operands(self, args: tuple[Expr, ...]) -> list[Text]:
         """A constant is a plain literal beside an operand that gives it its dtype."""
@@ -229,6 +245,11 @@ class TritonWriter(Printer):
     def _per_thread(self, node: Node) -> float:
         return prod(self._tile(node.axes).values()) / (32 * self.tiling.warps)
 
+    def _is_shared(self, operand: Node, user: Node) -> bool:
+        """Whether each thread uses every value of it several times."""
+        spread = any(binding.fast and binding.axis in operand.axes for binding in self.tiling.bindings)
+        return not spread and self._per_thread(user) >= 4 * max(self._per_thread(operand), 1)
+
     def _helper(self, name: str, *args: Expr) -> Text:
         self.helpers.add(name)
         return call(name, *(self.text[arg] for arg in args))
@@ -258,9 +279,9 @@ class TritonWriter(Printer):
                 return self._random(node)
             case Apply(op="cast") if node in self.rounded and self._per_thread(node) >= 2:
                 return self._helper("to_bfloat16", *node.args)
-            case Apply(op="div", dtype=torch.float32) if self._per_thread(node) >= 4 * max(
-                self._per_thread(node.args[1]), 1
-            ):
+            case Apply(op="div") if node in self.narrow_quotients:
+                return infix("div", *(self.text[arg] for arg in node.args))
+            case Apply(op="div", dtype=torch.float32) if self._is_shared(node.args[1], node):
                 return self._helper("divide_by_shared", *node.args)
         assert isinstance(node, Apply)
         args = self._operands(node.args) if node.op in _TAKES_LITERALS else [self.text[arg] for arg in node.args]

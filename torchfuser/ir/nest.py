@@ -171,6 +171,7 @@ class Tiling:
     stores: tuple[Store, ...]
     width: int = 1  # the elements of one vector access to its large tensors
     stages: int = 1  # iterations of its loop whose loads are in flight together
+    backwards: bool = False  # the first programs take the last blocks, which the launch before has left in the L2
 
     @cached_property
     def serial(self) -> Binding | None:

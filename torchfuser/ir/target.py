@@ -21,7 +21,7 @@ class Target:
 
     @property
     def instructions_per_us(self) -> float:
-        return self.sms * 128 * 1700.0 * 0.6  # four warps can issue per cycle, at about 1.7 GHz, and not all do
+        return self.sms * 128 * 1700.0 * 0.75  # four warps can issue per cycle, at about 1.7 GHz, and not all do
 
     @property
     def bytes_per_launch(self) -> float:

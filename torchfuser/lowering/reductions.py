@@ -74,7 +74,11 @@ _register("min", aten.all.default, aten.all.dim, aten.all.dims, logical=True)
 @lowers(aten.mean.default, aten.mean.dim)
 def mean(op: Op, x: View, dim: Dims = None, keepdim: bool = False, *, dtype: Any = None) -> View:
     reduction = Reduction(op, x, dim)
-    return reduction.result(reduction.mean_of(lambda at: op.read(x, at, compute_dtype(op.dtype))))
+    element = lambda at: op.read(x, at, compute_dtype(op.dtype))
+    if op.device.type == "cuda" and type(count := reduction.count) is int and count:  # as eager's kernel does
+        total = reduction.of("sum", element)
+        return reduction.result(lambda at: total(at) * (1 / count))
+    return reduction.result(reduction.mean_of(element))
 
 
 def _moments(op: Op, x: View, dim: Dims, correction: float | None) -> tuple[Reduction, Element, Element]:

@@ -31,7 +31,7 @@ def in_chunks(merged: Accesses, live: int) -> tuple[Accesses, Tile] | None:
     threads = max(length // vector, 128 * context.target.registers >> 16, 1)
     fits = count * vector * max(live, 1) <= min(MOST_LIVE, context.target.registers // threads - 24)
     overwrites_input = any(store.tensor.body is None for store in fusion.stores)
-    if count == 1 or length < 4 * vector or threads > 1024 or not fits or overwrites_input:
+    if count == 1 or length < 4 * vector or threads > 512 or not fits or overwrites_input:
         return None
     tile = Tile(max(threads * vector // length, 1), length, max(threads // 32, 4), whole=True, inner=True)
     return Accesses(_unrolled(fusion, col, length), context), tile

@@ -20,13 +20,13 @@ class TileRules:
     transpose_elements: int  # of a tile whose operands disagree on the fast axis
     row_elements: int  # of a tile of short rows
     loop_elements: int  # of one step of a serial loop
-    long_loop_elements: int  # of one step, when programs are few or should leave their rows in the L2
+    long_loop_elements: int  # of one step, when an SM has one program
     column_bytes: int  # contiguous bytes across a reduction of outer axes
     held_elements: int  # live values of a row that stays in registers
     thread_elements: int  # per thread, until a program has eight warps
     programs_per_sm: int  # that a split reduction aims for
     striding_warps_per_sm: int  # when programs stride over rows and keep column partials
-    loop_stages: int  # of a loop that does more than accumulate
+    loop_stages: int  # of a loop whose programs are too few to hide each other's latency
 
 
 FITTED_RULES = TileRules(**json.loads(RULES_FILE.read_text()))

@@ -30,7 +30,7 @@ _MATH_FUNCTION = 20
 def instructions(node: Node) -> int:
     if isinstance(node, Apply):
         return 1 if node.op in _ONE_INSTRUCTION else _INSTRUCTIONS.get(node.op, _MATH_FUNCTION)
-    return {Scan: 4, Lookup: 8, Load: 1, Digit: 1}.get(type(node), 0)
+    return {Scan: 4, Lookup: 24, Load: 1, Digit: 1}.get(type(node), 0)
 
 
 def is_costly(tensor: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Tiles each phase of a reduction whose rows are spread over several programs."""
 
 from dataclasses import replace
+from itertools import takewhile
 from math import gcd
 
 from torchfuser.ir.index import Axis, flatten
@@ -31,7 +32,7 @@ def schedule(name: str, style: str, online: Fusion, accesses: Accesses, parts: i
 
     one_pass = max(count_passes(fusion.stores, over).values()) == 1
     fold = inner and one_pass and tile.rows == 1 and tile.parts <= MOST_FOLDED_PARTS
-    phases = Split(fusion, order, over, part_of("col", tile.parts), spread, fold).phases()
+    phases = Split(fusion, order, over, part_of("col", tile.parts), context.example, spread, fold).phases()
     tilings = []
     for partials, combination in phases.passes:
         merged = merge(Accesses(partials, context), over - spread, order)
@@ -58,7 +59,7 @@ def _apply(name: str, fusion: Fusion, context: Context) -> Tiling:
     if isinstance(shape, Refusal):
         raise shape
     (only,) = pointwise.schedule(shape)
-    return replace(only, scheduler=name, style="grid broadcast")
+    return replace(only, scheduler=name, style="grid broadcast", backwards=True)
 
 
 def _folded_apply(name: str, fusion: Fusion, over: frozenset[Axis], context: Context) -> Tiling:
@@ -78,7 +79,14 @@ def _folded_apply(name: str, fusion: Fusion, over: frozenset[Axis], context: Con
         Binding(share, power_of_two_above(share.extent), len(row)),
     )
     warps = warps_for(context, block, light=True)
-    return Tiling(name, "grid broadcast", bindings, warps, merged.fusion.stores, merged.width)
+    return Tiling(name, "grid broadcast", bindings, warps, merged.fusion.stores, merged.width, backwards=True)
+
+
+def short_runs(accesses: Accesses, over: frozenset[Axis]) -> frozenset[Axis]:
+    """The fastest reduced factors, if they are few bytes long: in channels-last group norm, a group's channels."""
+    context, tail = accesses.context, list(takewhile(over.__contains__, reversed(accesses.order)))
+    short = context.estimate(product(f.extent for f in tail)) * accesses.itemsize < context.rules.column_bytes
+    return frozenset(tail if short and len(tail) < len(over) else ())
 
 
 def _spread(fusion: Fusion, accesses: Accesses) -> tuple[Fusion, list[Axis], frozenset[Axis]]:
@@ -91,9 +99,8 @@ def _spread(fusion: Fusion, accesses: Accesses) -> tuple[Fusion, list[Axis], fro
     # Spread factors join the kept ones in a tile axis, whose lanes would repeat a store that spans only the former.
     if any(not over.isdisjoint(store.axes) and not store.axes.issuperset(kept) for store in fusion.stores):
         return unspread
-    if tail := order[order.index(kept[-1]) + 1 :]:  # channels-last group norm: a group's few channels, then the next's
-        short = context.estimate(product(f.extent for f in tail)) * accesses.itemsize < context.rules.column_bytes
-        return (fusion, order, frozenset(tail)) if short and len(tail) < len(over) else unspread
+    if order[-1] in over:
+        return fusion, order, short_runs(accesses, over)
 
     # A few or an odd number of columns: several rows together make one that is wide and aligned.
     last = max(over, key=order.index)

@@ -20,6 +20,8 @@ def split_axis(nest: LoopNest, example: Example) -> Binding | None:
     binding = tiling.serial or next((binding for binding in tiling.bindings if binding.window), None)
     if binding is None or not binding.ragged or not binding.fast or tiling.stages > 1:
         return None
+    if not binding.looped and tiling.tile_elements == binding.block:  # whole warps skip the edges of a single row
+        return None
     masks_lanes = binding.window or any(isinstance(node, Lanes) for node in nest.predicates.conditions)
     return binding if masks_lanes and example.estimate(binding.axis.extent) >= FEWEST_BLOCKS * binding.block else None
 

@@ -5,16 +5,21 @@ results are broadcast back into runs last. No program waits for another, so noth
 partials are combined in a fixed order, so every run gives the same bits.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from torchfuser.ir.expr import Expr, Load, Reduce, reduce
+from torchfuser.ir.expr import Apply, Expr, Load, Reduce, reduce
 from torchfuser.ir.index import Axis, dense_strides, linear
 from torchfuser.ir.nest import Store
 from torchfuser.ir.node import Node, Rewriter, postorder
+from torchfuser.ir.sizes import product
+from torchfuser.ir.target import Example
 from torchfuser.ir.tensor import Tensor
+from torchfuser.schedule.cost import elements_touched
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.online import count_passes, rebase
+
+MOST_CANDIDATES = 16
 
 
 @dataclass
@@ -29,6 +34,7 @@ class Split:
     order: Sequence[Axis]  # the factors, slowest first
     over: frozenset[Axis]
     part: Axis  # the program's coordinate along the reduced axes
+    example: Example
     spread: frozenset[Axis] = frozenset()  # reduced factors that only the combination reduces
     fold: bool = False  # each program of the last phase combines the partials itself, which saves a launch
 
@@ -46,17 +52,18 @@ class Split:
         # A write to an input waits for the last phase that might read it.
         waits = lambda store: bool(last) and store.tensor.body is None
 
-        partials = []
-        for number in range(1, count + 1):
-            own = [reduction for reduction in reductions if self.passes[reduction] == number]
-            early = [store for store in wide if self.passes[store] == number - 1 and not waits(store)]
-            partials.append(self._partial_phase(number, own, early))
+        early = [[store for store in wide if self.passes[store] == n and not waits(store)] for n in range(count)]
         last += [store for store in wide if self.passes[store] < count and waits(store)]
+        self.reloads = self._hand_over(last, early[0], [r for r in reductions if self.passes[r] == 1])
+        partials = [
+            self._partial_phase(number, [r for r in reductions if self.passes[r] == number], stores)
+            for number, stores in enumerate(early, 1)
+        ]
 
         if self.fold and last:
-            stores = tuple(map(Rewriter(self.combined), last + narrow))
+            stores = tuple(map(Rewriter(self.combined | self.reloads), last + narrow))
             return Phases([(partials[0], None)], Fusion((*self.order, self.share), stores))
-        phases = Phases(apply=Fusion(tuple(self.order), self._after(count + 1, last)) if last else None)
+        phases = Phases(apply=Fusion(tuple(self.order), self._after(count + 1, last, self.reloads)) if last else None)
         factors = (self.share, *(factor for factor in self.order if factor not in self.over - self.spread))
         for number, partial in enumerate(partials, 1):
             stores = (
@@ -70,6 +77,30 @@ class Split:
 
     def _is_wide(self, node: Node) -> bool:
         return not self.over.isdisjoint(node.axes)
+
+    def _hand_over(self, last: list[Store], stores: list[Store], reductions: list[Reduce]) -> dict[Node, Expr]:
+        """A value that the last phase reads more cheaply than it recomputes. If need be, `stores` gets its store."""
+        everywhere = frozenset(self.order)
+        plain = lambda store: {atom for atom, _ in store.offset.terms} == everywhere and store.tensor.body is not None
+        stored: dict[Node, Store] = {store.value: store for store in stores if plain(store)}
+        rounded = lambda node: isinstance(node, Apply) and node.op == "cast" and node.dtype.itemsize < 4
+        cone = [node for node in postorder([*stores, *reductions]) if isinstance(node, Apply) and not self.passes[node]]
+        candidates = [node for node in cone if node.axes == everywhere and (node in stored or rounded(node))]
+        elements = product(self.example.estimate(factor.extent) for factor in self.order)
+
+        def traffic(kept: Expr | None) -> int:
+            read = postorder(
+                last, operands=lambda node: node.operands if self._is_wide(node) and node is not kept else ()
+            )
+            nbytes = sum(elements_touched(n, self.example) * n.dtype.itemsize for n in read if isinstance(n, Load))
+            return nbytes + (elements * kept.dtype.itemsize * (1 if kept in stored else 2) if kept else 0)
+
+        best = min(candidates[-MOST_CANDIDATES:], key=traffic, default=None)
+        if best is None or not last or traffic(best) > 0.9 * traffic(None):
+            return {}
+        if best not in stored:
+            stores.append(stored.setdefault(best, self._scratch("kept", best, list(self.order))))
+        return {best: Load(stored[best].tensor, stored[best].offset)}
 
     def _partial_phase(self, number: int, reductions: list[Reduce], stores: list[Store]) -> Fusion:
         kept = [factor for factor in self.order if factor not in self.over - self.spread]
@@ -87,15 +118,15 @@ class Split:
                 return Reduce(node.op, self.over - self.spread, node.value, node.anchors, node.rule)
             return node
 
-        return Fusion(tuple(self.order), tuple(map(Rewriter({}, narrow_down), self._after(number, stores))))
+        return Fusion(tuple(self.order), tuple(map(Rewriter({}, narrow_down), self._after(number, stores, {}))))
 
-    def _after(self, number: int, stores: Iterable[Store]) -> tuple[Store, ...]:
+    def _after(self, number: int, stores: Iterable[Store], reloads: Mapping[Node, Expr]) -> tuple[Store, ...]:
         """Stores for one phase, loading each per-row value that an earlier combination can compute."""
         stores = list(stores)
         known = lambda node: (
             isinstance(node, Expr) and not self._is_wide(node) and 0 < self.passes.get(node, 0) < number
         )
-        loads = {}
+        loads = dict(reloads)
         for node in postorder(stores, operands=lambda node: () if known(node) else node.operands):
             if isinstance(node, Expr) and known(node):
                 if node not in self.saved:

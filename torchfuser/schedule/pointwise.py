@@ -66,7 +66,9 @@ def _shapes(accesses: Accesses) -> list[Shape]:
             across = next(run for run in accesses.runs(accesses.large) if access.fast in run)
             across = [factor for factor in across if factor not in inner]
             others = [factor for factor in order if factor not in across + inner]
-            return [Shape("transposed tiles", accesses, {"batch": others, "row": across, "col": inner}), flat]
+            tiled = Shape("transposed tiles", accesses, {"batch": others, "row": across, "col": inner})
+            area = context.estimate(product(factor.extent for factor in across + inner))
+            return [flat, tiled] if others and 8 * area <= context.rules.transpose_elements else [tiled, flat]
 
     # In a 2-D tile, an operand that is broadcast along one axis is loaded and computed once for it.
     # Rows that are short or unaligned are joined with the next, as long as the large tensors allow.
@@ -116,6 +118,11 @@ def schedule(shape: Shape) -> list[Tiling]:
         # With no operand for rows to share, one long run spreads each row's own values over the most elements.
         if not transposed and all(axes[-2] in a.strides for a in accesses.all if axes[-1] in a.strides):
             side = area
+        # A shared operand that is gathered along the row would set the tile's layout, if it had a lane per thread.
+        if not transposed and any(
+            a.strides.get(axes[-1], 0) is None and axes[-2] not in a.strides for a in accesses.all
+        ):
+            side = min(side, 16 * WARPS)
         side = min(max(side, area // power_of_two_above(lengths[-2]), accesses.width), area)
         blocks[-1] = max(fitting_block(lengths[-1], side), min(power_of_two_above(lengths[-1]), 32, side))
         blocks[-2] = min(area // blocks[-1], power_of_two_above(lengths[-2]))
@@ -142,6 +149,9 @@ def _tile_area(accesses: Accesses, transposed: bool, elements: int) -> int:
     # Many operands already keep enough loads in flight, and a larger tile would only cost registers.
     if len(accesses.large) > 4 and not transposed:
         area = least
-    while area > least and elements < 2 * context.target.sms * area:
+    # A launch too small to fill the GPU takes as long as one thread does.
+    while area > least and elements < 4 * context.target.sms * area:
+        area //= 2
+    if accesses.itemsize == 2 and area == least and elements < context.target.sms * area:
         area //= 2
     return area

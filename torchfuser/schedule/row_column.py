@@ -69,6 +69,10 @@ def schedule(found: Strided) -> list[Tiling]:
     resident = context.target.sms * max(rules.striding_warps_per_sm // warps, 1)
     parts = max(min(resident // context.estimate(product(f.extent for f in batch)), ceil_div(count, max(height, 4))), 1)
 
+    # Masks take registers too, and a program that they push off its SM would run in a wave of its own.
+    if product(factor.extent for factor in found.along) != found.block and count >= 8 * height * parts:
+        warps //= 2
+
     def strided(fusion: Fusion) -> Tiling:
         merged = Accesses(fusion, context).merged({"batch": batch, **groups})
         *matrices, row, col = merged.fusion.factors
@@ -82,7 +86,7 @@ def schedule(found: Strided) -> list[Tiling]:
 
     if parts == 1:
         return [strided(accesses.fusion)]
-    phases = Split(accesses.fusion, accesses.order, found.down, part_of("row", parts)).phases()
+    phases = Split(accesses.fusion, accesses.order, found.down, part_of("row", parts), context.example).phases()
     ((partials, combination),) = phases.passes
     assert combination is not None
     return [strided(partials), few_rows.combine(NAME, combination, context)]

@@ -12,11 +12,16 @@ from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import ceil_div, divides, power_of_two_above, power_of_two_below, product
 from torchfuser.schedule.accesses import Accesses
 from torchfuser.schedule.context import Context, fitting_block
+from torchfuser.schedule.cost import instructions
+from torchfuser.schedule.domain import Fusion
+from torchfuser.schedule.online import count_passes
 
-MOST_PARTS = 2048
-LEAST_STEPS = 6
+L2_SHARE = 0.7  # that can be counted on to keep what was just read
+FEWEST_PREFETCHED_STEPS = 4
+LONG_ARITHMETIC = 64  # instructions per element
 SECTOR = 32  # bytes: the least that is read from memory at a time
 PREFETCH_BYTES = 64 << 10  # of shared memory, which every supported GPU can give a program
+SM_SHARED_BYTES = 192 << 10
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,14 @@ def warps_for(context: Context, elements: int, light: bool) -> int:
     return min(max(warps // 2 if light or warps > 8 else warps, 4), 32)
 
 
+def _accumulators(fusion: Fusion, inner: bool) -> int:
+    """Along the fast axis, reductions that wait for others are merged by blocks, and share their temporaries."""
+    found = [node for node in fusion.nodes if isinstance(node, Reduce | Scan)]
+    passes = count_passes(found, frozenset(fusion.factors[-1:]))
+    later = sum(passes[node] > 1 or bool(getattr(node, "anchors", ())) for node in found)
+    return len(found) - (max(later - 1, 0) if inner else 0)
+
+
 class TileChoice:
     """`held` is how many elements may stay in registers, or 0 if the rows are walked only once."""
 
@@ -64,9 +77,11 @@ class TileChoice:
         self.most_rows = fitting_block(self.context.estimate(row[-1].extent), 1 << 20) if row[1:] else 1 << 20
         self.length = self.context.estimate(self.col.extent)
         self.covering = whole_block(self.context, self.col)
-        # Each operand and each accumulator of a loop takes registers for the whole tile.
-        pressure = len(merged.large) + sum(isinstance(node, Reduce | Scan) for node in merged.fusion.nodes)
-        self.thrift = 1 if pressure <= (4 if inner else 3) else 2 if pressure <= 8 else 4
+        self.loads = [access for access in merged.large if isinstance(access.node, Load)]
+        # Each operand and each accumulator of a loop takes registers for the whole tile, and so does long arithmetic.
+        arithmetic = sum(instructions(node) for node in merged.fusion.nodes if self.col in node.axes)
+        pressure = len(self.loads) + _accumulators(merged.fusion, inner) + 4 * (arithmetic > LONG_ARITHMETIC)
+        self.thrift = 1 if pressure <= 4 else 2 if pressure <= 8 else 4
         self.step = self.context.rules.loop_elements // self.thrift
         self.tile = self._inner() if inner else self._outer()
 
@@ -74,21 +89,39 @@ class TileChoice:
         return self.covering if self.covering and self.covering * rows <= max(self.held, self.step) else None
 
     def _inner(self) -> Tile:
-        context, rules, window = self.context, self.context.rules, self.merged.window(self.col)
+        window = self.merged.window(self.col)
         if cols := self._holds(1):
-            area = min(rules.row_elements, self.step) if self.held else self.step
-            rows = self._enough_programs(max(area // cols, 1), least=max(rules.row_elements // 8 // cols, 1))
-            window = window if window and whole_block(context, window.lane) == cols else None
-            return Tile(rows, cols, warps_for(context, rows * cols, light=not self.held), True, True, window)
-
+            return self._held_rows(cols, window)
         cols = max(min(self.step, power_of_two_above(self.length)), 32)
         rows = self._enough_programs(max(self.step // cols, 1), least=1)
         parts = self._parts(rows, cols)
-        # Few programs need large steps to keep memory busy. And the fewer rows are in progress at once,
-        # the more of each is still in the L2 for its second pass.
-        if parts == 1 and rows == 1 and (self.held or self.count < 4 * context.target.sms):
-            cols = max(cols, fitting_block(self.length, rules.long_loop_elements // self.thrift))
-        return Tile(rows, cols, warps_for(context, rows * cols * self.thrift, light=True), False, True, window, parts)
+        if parts == 1 and rows == 1:
+            cols = max(cols, min(self._long_step(), power_of_two_below(self.length)))
+        return Tile(rows, cols, warps_for(self.context, rows * cols, light=True), False, True, window, parts)
+
+    def _held_rows(self, cols: int, window: Window | None) -> Tile:
+        context, area = self.context, self.context.rules.row_elements
+        # Peeling both ends of each short row costs more than narrow accesses do, if no other warp shares the row.
+        if window and 2 * cols <= area and any(self.col in store.offset.axes for store in self.merged.fusion.stores):
+            return Tile(self._enough_programs(area // 2 // cols, 1), cols, 1, True, True)
+        most = min(area, self.step) if self.held or window else self.step
+        rows = self._enough_programs(max(most // cols, 1), least=max(area // 8 // cols, 1))
+        warps = warps_for(context, rows * cols, light=not self.held)
+        if self.held and 4 * self.length <= 3 * cols and self.count >= 8 * rows * context.target.sms:
+            warps //= 2  # idle lanes hold nothing, and there are fewer warps to reduce across
+        window = window if window and whole_block(context, window.lane) == cols else None
+        return Tile(rows, cols, warps, True, True, window)
+
+    def _long_step(self) -> int:
+        """Few programs need large steps to keep memory busy. And larger ones leave fewer rows in progress at once,
+        so that each is still in the L2 for its second pass.
+        """
+        target, longest = self.context.target, self.context.rules.long_loop_elements
+        at_once = max(self.count, 4 * target.sms) if self.merged.fusion.scans else self.count  # a scan joins its warps
+        if self.held:
+            row_bytes = sum(access.nbytes for access in self.loads) // self.count
+            at_once = min(at_once, L2_SHARE * target.l2_bytes // max(row_bytes, 1))
+        return longest // power_of_two_above(max(int(at_once) // target.sms, 1)) // self.thrift
 
     def _outer(self) -> Tile:
         context, itemsize = self.context, self.merged.itemsize
@@ -110,7 +143,8 @@ class TileChoice:
         parts = self._parts(rows, self.step // rows)
         rows = rows if parts > 1 else self._enough_programs(rows, least)
         cols = min(max(self.step // rows, 2), max(power_of_two_above(self.length), 2))
-        return Tile(rows, cols, 4, False, False, None, parts)
+        few = parts == 1 and self.count < 4 * rows * context.target.sms
+        return Tile(rows, cols, 8 if few else 4, False, False, None, parts)
 
     def _enough_programs(self, rows: int, least: int) -> int:
         rows = min(rows, power_of_two_above(self.count), self.most_rows)
@@ -129,19 +163,18 @@ class TileChoice:
         ):
             return 1
         steps = ceil_div(self.length, cols)
-        wanted = min(max(self.context.rules.programs_per_sm * target.sms // programs, 1), MOST_PARTS)
-        # Once the GPU is full, more parts must not make programs so short that their epilogue dominates.
-        wanted = min(wanted, max(steps // LEAST_STEPS, ceil_div(4 * target.sms, programs)))
+        wanted = max(self.context.rules.programs_per_sm * target.sms // programs, 1)  # all resident at once
         return ceil_div(steps, ceil_div(steps, wanted))
 
 
-def stages_for(merged: Accesses, bindings: tuple[Binding, ...]) -> int:
+def stages_for(merged: Accesses, bindings: tuple[Binding, ...], resident: int = 1) -> int:
     """How many iterations of the loop should have their loads in flight, through shared memory."""
     serial = next(binding.axis for binding in bindings if binding.looped)
     streamed = [node for node in merged.fusion.nodes if isinstance(node, Load) and serial in node.axes]
     wide = [load for load in streamed if any(binding.fast and binding.axis in load.axes for binding in bindings)]
     step_bytes = product(binding.block for binding in bindings) * sum(load.dtype.itemsize for load in wide)
-    return min(merged.context.rules.loop_stages, 1 + PREFETCH_BYTES // max(step_bytes, 1))
+    room = min(PREFETCH_BYTES, SM_SHARED_BYTES // resident)
+    return min(merged.context.rules.loop_stages, 1 + room // max(step_bytes, 1))
 
 
 def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
@@ -156,5 +189,9 @@ def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
         ),
         Binding(col, tile.cols, len(row), tile.parts, looped, tile.window, tile.inner),
     )
-    stages = 1
+    # Where programs are many, they hide each other's latency, and prefetching only takes their registers.
+    context, scans = merged.context, any(isinstance(node, Scan) for node in merged.fusion.nodes)
+    long = context.estimate(reach) >= FEWEST_PREFETCHED_STEPS * tile.parts * tile.cols
+    prefetches = looped and (scans or (long and tile.parts > 1))
+    stages = stages_for(merged, bindings, context.rules.programs_per_sm) if prefetches else 1
     return Tiling(name, style, bindings, tile.warps, merged.fusion.stores, merged.width, stages)

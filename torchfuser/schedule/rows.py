@@ -57,13 +57,13 @@ def schedule(name: str, rows: Rows) -> list[Tiling]:
     if inner and rows.passes > 1 and (chunked := in_chunks(merged, live)):
         return [tiling(name, f"{style}, in registers by chunks", *chunked)]
     tile = TileChoice(merged, inner, context.rules.held_elements // max(live, 1) if rows.passes > 1 else 0).tile
-    if tile.whole:
+    if tile.whole and not (tile.cols > context.rules.loop_elements and few_rows.short_runs(accesses, over)):
         return [tiling(name, f"{style}, in registers", merged, tile)]
     if tilings := few_rows.schedule(name, style, rows.online, accesses, tile.parts):
         return tilings
-    if rows.online != rows.fusion:
+    if rows.online != rows.fusion and not tile.whole:
         merged = merge(Accesses(rows.online, context), over, accesses.order)
-    return [tiling(name, f"{style}, looped", merged, tile)]
+    return [tiling(name, f"{style}, {'in registers' if tile.whole else 'looped'}", merged, tile)]
 
 
 def _style(order: list[Axis], over: frozenset[Axis]) -> str:
