@@ -45,6 +45,8 @@ MOVES = [
     "F.pad({x}, (0, 0, -1, {k}))",
     "{x}.repeat_interleave(2, {d})",
     "{x}.tile({k})",
+    "F.pad({x}.flatten(0, -2).float(), ({k}, 1), mode='reflect')",
+    "{x}.index_select({d}, (torch.arange(2 * {x}.size({d}), device={x}.device) * 0.4).long())",
     "{x}.tril()",
     "{x}.reshape({y}.shape)",
 ]
@@ -170,7 +172,7 @@ def _program(random):
     trains = random.random() < 0.25
     inputs = [_input(random, trains) for _ in range(random.randint(1, 3))]
     inputs[0].dims, inputs[0].order = [0, 1, 2], random.choice([[0, 1, 2], [0, 1, 2], [0, 2, 1], [2, 0, 1]])
-    calls = 2 if random.random() < 0.15 else 1
+    calls = 2 if random.random() < 0.3 else 1
     program = Program(inputs, [_sizes(random) for _ in range(calls)], small_gpu=random.random() < 0.7)
     values, inexact, used, repeating = program.values(), set(), set(), set()
     wanted = random.randint(2, 10)

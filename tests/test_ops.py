@@ -13,6 +13,7 @@ from torch import special
 import torchfuser
 from benchmarks.op_samples import edge_values
 from tests.harness import DEVICE, check, check_accuracy, randint, randn, recording
+from torchfuser.codegen import triton_ops
 from torchfuser.errors import IndexOutOfRange
 from torchfuser.runtime.compiler import compile_kernel
 
@@ -82,7 +83,10 @@ def test_casts_are_bit_exact():
 
 @pytest.mark.quick
 @pytest.mark.parametrize("dtype", FLOAT8S, ids=str)
-def test_float8_casts_are_bit_exact(dtype):
+@pytest.mark.parametrize("in_hardware", [False, True])
+def test_float8_casts_are_bit_exact(dtype, in_hardware, monkeypatch):
+    monkeypatch.setattr(triton_ops, "FLOAT8_CAPABILITY", 89 if in_hardware else 1000)
+
     def fn(*tensors):
         *wide, narrow = tensors
         return [x.to(dtype) for x in wide], narrow.float(), F.pad(narrow[:100], (1, 0), value=1.5)

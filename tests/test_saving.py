@@ -87,3 +87,9 @@ def test_an_input_that_the_forward_pass_overwrites_is_not_recomputed_from():
     with recording() as record:
         assert_same(observe(torch.compile(fn, backend="torchfuser"), make()), observe(fn, make()))
     assert record.launched
+
+
+@pytest.mark.parametrize(("side", "dtype"), [(12, torch.int16), (182, torch.int32)])
+def test_the_places_of_pooled_maxima_are_saved_narrow(side, dtype):
+    record = check_accuracy(lambda x: F.max_pool2d(x, 2), randn(1, 1, side, side, grad=True))
+    assert [tensor.dtype for tensor in record.plans[1].graph.saved if not tensor.dtype.is_floating_point] == [dtype]

@@ -420,3 +420,71 @@ def test_scan_between_reductions(length):
         return running / running.sum(1, keepdim=True)
 
     assert len(check_accuracy(fn, randn(9, length, grad=True), target=SMALL_GPU).plans[0].launches) == 1
+
+
+# What only saves time
+
+
+def code_of(record):
+    return "".join(kernel.code for kernel in record.launched)
+
+
+@DTYPES
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_blocks_away_from_the_ends_need_no_masks(dtype, dynamic):
+    more = [(randn(9, length, dtype=dtype),) for length in (4099, 2048, 1025, 513)] * dynamic
+    record = check_accuracy(
+        lambda x: x.log_softmax(1), randn(9, 4101, dtype=dtype), target=SMALL_GPU, dynamic=dynamic, more=more
+    )
+    assert "away from the ends" in code_of(record)
+
+
+def test_a_second_pass_starts_where_the_first_ended():
+    record = check_accuracy(lambda x: x.softmax(1), randn(9, 3000), target=SMALL_GPU)
+    assert "- back" in code_of(record)
+    record = check_accuracy(lambda x: x - x.mean(0), randn(3000, 8), target=SMALL_GPU)
+    assert [nest.tiling.backwards for nest in record.nests] == [False, False, True]
+
+
+@pytest.mark.parametrize("returned", [False, True])
+def test_the_last_phase_reloads_what_has_many_operands(returned):
+    def fn(*xs):
+        total = sum(xs[1:], xs[0])
+        return (total.float() - total.float().mean(0)).to(BF16), total if returned else None
+
+    record = check_accuracy(fn, *(randn(700, 16, dtype=BF16) for _ in range(4)), target=SMALL_GPU)
+    assert sum(tensor.shape == (700, 16) for tensor in record.nests[-1].reads) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_few_distant_values_are_combined_by_one_thread(dynamic):
+    x = randn(3, 2, 2, 701, grad=True)
+    torch._dynamo.mark_static(x, (1, 2))
+    fn = lambda x: (x.flatten(1, 2).softmax(1), x.var((1, 2)), x.flatten(1, 2).argmax(1))
+    record = check_accuracy(fn, x, target=SMALL_GPU, dynamic=dynamic)
+    assert dynamic or "normalization: unrolled" in record.styles
+
+
+def test_constant_columns_have_no_negative_variance():
+    x = randn(16).expand(3000, 16).contiguous() * 1000
+    assert (check(lambda x: x.std(0), x, target=SMALL_GPU, atol=1e-2, rtol=0)).launched
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.pad(x, (2, 1, 0, 3), mode="reflect"),
+        lambda x: F.pad(x, (2, 1, 0, 3), mode="replicate"),
+        lambda x: F.interpolate(x, (11, 5), mode="bilinear"),
+        lambda x: F.interpolate(x, (13, 20), mode="bicubic", align_corners=True),
+        lambda x: F.interpolate(x, (8, 20), mode="nearest"),
+    ],
+)
+def test_indices_computed_from_positions_need_no_check(fn):
+    assert "device_assert" not in code_of(check_accuracy(fn, randn(2, 3, 7, 9)))
+    check_accuracy(lambda x: torch.cat([F.pad(fn(x), (3, 3)), F.pad(fn(x * 2), (5, 1))], 2), randn(2, 3, 7, 9))
+
+
+def test_computed_indices_that_may_be_out_of_range_are_checked():
+    fn = lambda x: x[(torch.arange(9, device=x.device) * 1.5 - 6).long()]
+    assert "device_assert" in code_of(check(fn, randn(7), exact=True))

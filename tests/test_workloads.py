@@ -10,8 +10,11 @@ from torchfuser.ir.target import H100
 
 WORKLOADS = workloads.WORKLOADS | more_workloads.WORKLOADS
 
-# Its backward pass reads a mask of bytes beside 16-bit tensors, eight elements of each per thread.
-NARROW_ACCESSES = {"language/dropout_add_norm_train"}
+NARROW_ACCESSES = {
+    "language/dropout_add_norm_train",  # a mask of bytes beside 16-bit tensors, eight elements of each per thread
+    "softmax/rows_197",  # short odd rows are faster without a window
+    "vision/window_attention",
+}
 
 
 def planned(name, monkeypatch):

@@ -34,6 +34,17 @@ def _division(lanes: int) -> str:
 '''
 
 
+def _to_float8(name: str, too_large: str) -> str:
+    """The hardware saturates, where eager may overflow."""
+    convert = f"cvt.rn.satfinite.{name[:4]}x2.f32"
+    assembly = f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
+    return f'''def to_float8_{name}(x, OVERFLOW: tl.constexpr):
+    assembly: tl.constexpr = "{assembly}"
+    code = tl.inline_asm_elementwise(assembly, "=r,r,r,r,r", [x], tl.uint8, True, 4)
+    return tl.where(tl.abs(x) {too_large}, (code & 128) | OVERFLOW, code)
+'''
+
+
 HELPERS = {
     # These two give zero for what would be subnormal.
     "fast_exp2": _helper("fast_exp2", "x", "ex2.approx.ftz.f32 $0, $1;"),
@@ -46,5 +57,7 @@ HELPERS = {
     "to_bfloat16": """def to_bfloat16(x):
     return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
 """,
+    "to_float8_e4m3fn": _to_float8("e4m3fn", "> 464.0"),
+    "to_float8_e5m2": _to_float8("e5m2", ">= 61440.0"),
     "divide_by_shared": _division(4),
 }

@@ -13,9 +13,9 @@ from torchfuser.codegen.parameters import Assumption, Number
 from torchfuser.codegen.triton_writer import TritonWriter
 from torchfuser.ir.nest import LoopNest
 from torchfuser.ir.sizes import Size, tidy
-from torchfuser.ir.target import Example
 from torchfuser.ir.tensor import Tensor
 from torchfuser.ir.verify import verify
+from torchfuser.schedule.context import Context
 
 # Ops that say little about what a kernel is for, and so name it last.
 _PLAIN_OPS = frozenset("to_copy clone copy add sub mul div full where convert_element_type scalar_tensor".split())
@@ -49,10 +49,10 @@ class Invocation:
     assumptions: tuple[Assumption, ...]
 
 
-def generate(nests: Sequence[LoopNest], ops: Sequence[str], example: Example) -> Invocation:
+def generate(nests: Sequence[LoopNest], ops: Sequence[str], context: Context) -> Invocation:
     for nest in nests:
         verify(nest)
-    writers = [TritonWriter(nest, example) for nest in nests]
+    writers = [TritonWriter(nest, context) for nest in nests]
     ends = [tidy(end) for end in accumulate(nest.tiling.programs for nest in nests)]
     sections: list[str] = []
     if len(writers) == 1:

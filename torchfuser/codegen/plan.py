@@ -147,7 +147,7 @@ def _plan_group(group: Group, context: Context) -> GroupPlan:
     launches = []
     for nests in pack(list(computed), context):
         computes = sorted(set().union(*(computed[nest] for nest in nests)), key=rank.__getitem__)
-        invocation = generate(nests, [origin.op for origin in origins_of(computes)], context.example)
+        invocation = generate(nests, [origin.op for origin in origins_of(computes)], context)
         writes = list(dict.fromkeys(tensor for nest in nests for tensor in nest.writes))
         position = {tensor: number for number, tensor in enumerate(invocation.tensors)}
         pairs = [(position[result], position[operand]) for result, operand in overwritable(nests)]

@@ -15,8 +15,9 @@ from torchfuser.ir.printer import INFIX, UNARY, Text, call, infix
 PRELUDE = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
 # 8-bit floats are held as bytes, and converted by the helpers below. Triton's own types need sm_89,
-# and do not overflow as eager does.
+# and do not overflow as eager's do.
 _FLOAT8_MANTISSA = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+FLOAT8_CAPABILITY = 89  # from which a GPU converts to them
 
 TRITON_TYPES = {
     **{torch.bool: "i1", torch.int8: "i8", torch.int16: "i16", torch.int32: "i32", torch.int64: "i64"},
@@ -95,15 +96,18 @@ def _float8_code(value: float, dtype: torch.dtype) -> int:
         return int(torch.tensor(value, device="cpu").to(dtype).view(torch.uint8))
 
 
-def _spell_cast(value: Text, source: torch.dtype, dtype: torch.dtype, helpers: set[str]) -> Text:
+def _spell_cast(value: Text, source: torch.dtype, dtype: torch.dtype, helpers: set[str], capability: int) -> Text:
     if source in _FLOAT8_MANTISSA:
         helpers.add(helper := str(source).replace("torch.", "from_"))
         return call(helper, value)
     if dtype in _FLOAT8_MANTISSA:
-        helpers.add("to_float8")
-        mantissa = _FLOAT8_MANTISSA[dtype]
         # Whether e4m3 overflows to NaN or saturates depends on the version of PyTorch.
-        return call("to_float8", value, *map(str, (mantissa, 2 ** (6 - mantissa) - 1, _float8_code(1e9, dtype))))
+        mantissa, overflow = _FLOAT8_MANTISSA[dtype], _float8_code(1e9, dtype)
+        if capability >= FLOAT8_CAPABILITY:
+            helpers.add(helper := str(dtype).replace("torch.", "to_"))
+            return call(helper, value, str(overflow))
+        helpers.add("to_float8")
+        return call("to_float8", value, *map(str, (mantissa, 2 ** (6 - mantissa) - 1, overflow)))
     return Text(f"{value.above(UNARY)}.to({dtype_text(dtype)})")
 
 
@@ -123,8 +127,8 @@ def is_rounding(node: Node) -> bool:
 
 def narrow_quotients(nodes: Sequence[Node]) -> set[Node]:
     """Quotients of bfloat16 values that are only rounded to it. None is so near a tie that `/` could err."""
-    quotients = {n for n in nodes if isinstance(n, Apply) and n.op == "div" and all(map(_is_widened, n.args))}
-    return set(quotients).difference(*(node.operands for node in nodes if not _is_cast(node, torch.bfloat16)))
+    quotients = [n for n in nodes if isinstance(n, Apply) and n.op == "div" and all(map(_is_widened, n.args))]
+    return set[Node](quotients).difference(*(node.operands for node in nodes if not _is_cast(node, torch.bfloat16)))
 
 
 def _is_widened(node: Any) -> bool:
@@ -145,10 +149,10 @@ def bare_constant(constant: Const) -> Text | None:
     return Text(_literal(constant), UNARY) if safe else None
 
 
-def spell_apply(node: Apply, args: list[Text], helpers: set[str]) -> Text:
+def spell_apply(node: Apply, args: list[Text], helpers: set[str], capability: int) -> Text:
     op, operand = node.op, node.args[-1].dtype
     if op == "cast":
-        return _spell_cast(args[0], operand, node.dtype, helpers)
+        return _spell_cast(args[0], operand, node.dtype, helpers, capability)
     if op == "neg":  # -x loses the sign of zero before Triton 3.7
         return (
             infix("mul", args[0], Text("-1.0"))

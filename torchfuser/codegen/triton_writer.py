@@ -14,7 +14,7 @@ from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.printer import ADD, UNARY, Printer, Text, call, infix
 from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import Size, tidy
-from torchfuser.ir.target import Example
+from torchfuser.schedule.context import Context
 from torchfuser.schedule.interior import interior, split_axis
 
 _TAKES_LITERALS = frozenset("add sub mul div quotient remainder eq ne lt le gt ge where fma maximum minimum".split())
@@ -23,7 +23,8 @@ _TAKES_LITERALS = frozenset("add sub mul div quotient remainder eq ne lt le gt g
 class TritonWriter(Printer):
     """The body expects its program's number in `program`."""
 
-    def __init__(self, nest: LoopNest, example: Example) -> None:
+    def __init__(self, nest: LoopNest, context: Context) -> None:
+        self.capability, example = context.target.capability, context.example
         self.nest, self.tiling, self.predicates = nest, nest.tiling, nest.predicates
         super().__init__(nest.body, lambda node: needs(node, nest.tiling, self.predicates))
         self.parameters = Parameters(nest, example)
@@ -263,9 +264,8 @@ class TritonWriter(Printer):
             case Position():
                 return Text(f"{self.text[node.index].above(UNARY)}.to(tl.int64)")
             case Lookup():
-                self.emit(
-                    f'tl.device_assert({self.text[self.predicates.conditions[node]].source}, "index out of range")'
-                )
+                if (valid := self.predicates.conditions[node]) is not TRUE:
+                    self.emit(f'tl.device_assert({self.text[valid].source}, "index out of range")')
                 return Text(self.text[node.value].above(UNARY) + ".to(tl.int32)" * (not self.wide))
             case Load():
                 return self._load(node)
@@ -285,7 +285,7 @@ class TritonWriter(Printer):
                 return self._helper("divide_by_shared", *node.args)
         assert isinstance(node, Apply)
         args = self._operands(node.args) if node.op in _TAKES_LITERALS else [self.text[arg] for arg in node.args]
-        return triton_ops.spell_apply(node, args, self.helpers)
+        return triton_ops.spell_apply(node, args, self.helpers, self.capability)
 
 
 def _follows_only(index: Index, axis: Axis, divisor: int) -> bool:

@@ -102,7 +102,7 @@ def stored_under(*settings: object) -> Iterator[None]:
         # A backward pass that compiled later would do so outside of this, and nothing would be saved.
         patches = {"bundled_autograd_cache": True, "force_non_lazy_backward_lowering": True}
         stack.enter_context(torch._functorch.config.patch(patches | {"enable_remote_autograd_cache": False}))
-        methods = {"iterate_over_candidates": candidates, "_write_to_local_cache": write}
+        methods: Any = {"iterate_over_candidates": candidates, "_write_to_local_cache": write}
         stack.enter_context(mock.patch.multiple(AOTAutogradCache, save=_save, **methods))
         yield
 

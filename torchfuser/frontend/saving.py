@@ -7,6 +7,7 @@ PyTorch's partitioner builds the two graphs; only its choice of saved values is 
 
 import operator
 from functools import cache, partial
+from math import prod
 from typing import Any
 from unittest import mock
 
@@ -14,6 +15,7 @@ import networkx
 import torch
 from torch._functorch import partitioners
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.types import py_sym_types
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -26,10 +28,29 @@ NEVER = 1 << 20  # times the usual cost, for what is only a last resort
 
 
 def split_forward_and_backward(joint: GraphModule, inputs: Any, **settings: Any) -> tuple[GraphModule, GraphModule]:
+    _narrow_pooling_indices(joint.graph)
     with mock.patch.object(
         partitioners, "choose_saved_values_set", partial(_choose, partitioners.choose_saved_values_set)
     ):
         return partitioners.min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def _narrow_pooling_indices(graph: Graph) -> None:
+    """Offers the cut a narrow copy of the places of maxima, which as int64 outweigh the values that they go with."""
+    convert = torch.ops.aten._to_copy.default
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.max_pool2d_with_indices_backward.default):
+        x, places = node.args[1], node.args[-1]
+        area = prod(x.meta["val"].shape[-2:])
+        if places.target is not operator.getitem or not statically_known_true(area < 2**31):
+            continue
+        dtype, value = torch.int16 if statically_known_true(area < 2**15) else torch.int32, places.meta["val"]
+        with graph.inserting_after(places), value.fake_mode:
+            narrow = graph.call_function(convert, (places,), {"dtype": dtype})
+            narrow.meta = places.meta | {"val": value.to(dtype)}
+        with graph.inserting_before(node), value.fake_mode:
+            wide = graph.call_function(convert, (narrow,), {"dtype": torch.int64})
+            wide.meta = node.meta | {"val": torch.empty_like(value)}
+        node.replace_input_with(places, wide)
 
 
 @collector_paused()

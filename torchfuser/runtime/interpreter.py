@@ -163,6 +163,8 @@ class _Libdevice:
         "fast_exp2": lambda x: _flushed(torch.exp2(x)),
         "fast_reciprocal": lambda x: _flushed(1 / _flushed(x)),
         "divide_by_shared": torch.div,
+        "to_float8_e4m3fn": lambda x: x.to(torch.float8_e4m3fn).view(torch.uint8),
+        "to_float8_e5m2": lambda x: x.to(torch.float8_e5m2).view(torch.uint8),
         "fast_log2f": torch.log2,
         "cospi": lambda x: torch.sin(torch.pi * (0.5 - x.double().abs())).to(x.dtype),
         "sinpi": lambda x: torch.sin(torch.pi * x.double()).to(x.dtype),
@@ -179,9 +181,10 @@ class _Libdevice:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         function: Any = self._RENAMED.get(name) or getattr(torch, name, None) or getattr(torch.special, name)
 
-        def elementwise(*operands: Any) -> Any:
+        def elementwise(*args: Any) -> Any:
+            operands = [arg for arg in args if isinstance(arg, tl.tensor)]
             result = function(*[torch.tensor(operand.handle.data) for operand in operands]).numpy()
-            dtype = operands[0].dtype
+            dtype = tl.uint8 if name.startswith("to_float8") else operands[0].dtype
             is_block = any(operand.type.is_block() for operand in operands)
             return tl.tensor(
                 interpreter.TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype

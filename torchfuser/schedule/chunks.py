@@ -8,13 +8,15 @@ from functools import partial, reduce
 from math import gcd
 
 from torchfuser.ir.expr import Below, Reduce, combine
-from torchfuser.ir.index import Axis
+from torchfuser.ir.index import ZERO, Axis
 from torchfuser.ir.node import Rewriter
+from torchfuser.ir.sizes import product
 from torchfuser.schedule.accesses import Accesses
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.row_tiles import Tile
 
 MOST_LIVE = 64  # registers per thread that hold a row's values
+MOST_UNROLLED, MOST_UNROLLED_NODES = 8, 600
 
 
 def in_chunks(merged: Accesses, live: int) -> tuple[Accesses, Tile] | None:
@@ -30,20 +32,35 @@ def in_chunks(merged: Accesses, live: int) -> tuple[Accesses, Tile] | None:
     count, vector = col.extent // length, 16 // merged.itemsize
     threads = max(length // vector, 128 * context.target.registers >> 16, 1)
     fits = count * vector * max(live, 1) <= min(MOST_LIVE, context.target.registers // threads - 24)
-    overwrites_input = any(store.tensor.body is None for store in fusion.stores)
-    if count == 1 or length < 4 * vector or threads > 512 or not fits or overwrites_input:
+    if count == 1 or length < 4 * vector or threads > 512 or not fits or _overwrites_input(fusion):
         return None
     tile = Tile(max(threads * vector // length, 1), length, max(threads // 32, 4), whole=True, inner=True)
     return Accesses(_unrolled(fusion, col, length), context), tile
 
 
+def without_reduction(accesses: Accesses, over: frozenset[Axis]) -> Fusion | None:
+    """A few values that are not neighbours in memory are best combined by one thread, as a pointwise fusion does."""
+    count, fusion = product(axis.extent for axis in over), accesses.fusion
+    if count not in range(MOST_UNROLLED + 1) or accesses.order[-1] in over or _overwrites_input(fusion):
+        return None
+    if count * len(fusion.nodes) > MOST_UNROLLED_NODES or accesses.nbytes < accesses.context.target.bytes_per_launch:
+        return None
+    kept = {f"kept{number}": [axis] for number, axis in enumerate(accesses.order) if axis not in over}
+    fusion = accesses.merged({**kept, "col": [axis for axis in accesses.order if axis in over]}).fusion
+    return _unrolled(fusion, fusion.factors[-1], 1)
+
+
+def _overwrites_input(fusion: Fusion) -> bool:
+    return any(store.tensor.body is None for store in fusion.stores)
+
+
 def _unrolled(fusion: Fusion, col: Axis, length: int) -> Fusion:
-    lane = Axis(col.name, length)
-    chunks = [Rewriter({col: lane.index + start}) for start in range(0, col.extent, length)]
+    lanes = [Axis(col.name, length)] if length > 1 else []
+    chunks = [Rewriter({col: (lanes[0].index if lanes else ZERO) + start}) for start in range(0, col.extent, length)]
     for node in fusion.nodes:
         if isinstance(node, Reduce):
             value = reduce(partial(combine, node.op), [chunk(node.value) for chunk in chunks])
             for chunk in chunks:
-                chunk.done[node] = Reduce(node.op, frozenset([lane]), value, (), "")
+                chunk.done[node] = Reduce(node.op, frozenset(lanes), value, (), "") if lanes else value
     stores = dict.fromkeys(chunk(store) for store in fusion.stores for chunk in chunks)
-    return Fusion((*fusion.factors[:-1], lane), tuple(stores))
+    return Fusion((*fusion.factors[:-1], *lanes), tuple(stores))

@@ -76,7 +76,8 @@ def _shapes(accesses: Accesses) -> list[Shape]:
     longer = [order[order.index(run[0]) :] for run in reversed(runs[1:]) if run[0] in contiguous[-1]]
     col = next((factors for factors in longer if _tiles_well(accesses, factors)), None)
     length = context.estimate(product(factor.extent for factor in inner))
-    if col is None and length >= (context.rules.row_elements // 2 if len(contiguous) == 1 else 32):
+    gathered = any(access.strides.get(inner[-1], 0) is None for access in accesses.large)
+    if col is None and not gathered and length >= (context.rules.row_elements // 2 if len(contiguous) == 1 else 32):
         col = inner  # under an aligned window
     shapes = [flat, *_tiles(accesses, runs, inner)]
     return _tiles(accesses, runs, col) + shapes if col else shapes

@@ -14,6 +14,7 @@ from torchfuser.ir.nest import Binding, Final, Lanes, Predicates, Store, Tiling,
 from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import tidy
+from torchfuser.schedule.computed_indices import is_in_range
 from torchfuser.schedule.regrouping import regrouping
 
 
@@ -35,7 +36,7 @@ def _edge(binding: Binding) -> Expr:
 
 
 def _in_range(lookup: Lookup) -> Expr:
-    return (lookup.value >= 0) & (lookup.value < size_value(lookup.extent))
+    return TRUE if is_in_range(lookup) else (lookup.value >= 0) & (lookup.value < size_value(lookup.extent))
 
 
 def _guards(index: Node) -> Expr:

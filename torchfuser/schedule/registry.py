@@ -6,6 +6,7 @@ from torchfuser.ir.nest import LoopNest, Tiling
 from torchfuser.schedule import normalization, pointwise, reduction, row_column, scan
 from torchfuser.schedule.accumulate import accumulate
 from torchfuser.schedule.compute_at import compute_at
+from torchfuser.schedule.computed_indices import simplify_indices
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.inlining import Refusal
@@ -44,6 +45,6 @@ def schedule(fusion: Fusion, context: Context) -> list[LoopNest]:
 
 
 def _loop_nest(tiling: Tiling) -> LoopNest:
-    tiling = accumulate(tiling)
+    tiling = accumulate(simplify_indices(tiling))
     predicates = analyse(tiling)
     return LoopNest(tiling, predicates, compute_at(tiling, predicates))

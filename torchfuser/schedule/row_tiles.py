@@ -97,7 +97,8 @@ class TileChoice:
         parts = self._parts(rows, cols)
         if parts == 1 and rows == 1:
             cols = max(cols, min(self._long_step(), power_of_two_below(self.length)))
-        return Tile(rows, cols, warps_for(self.context, rows * cols, light=True), False, True, window, parts)
+        light = self.count * parts > 1  # a lone program has only its own threads to hide latency
+        return Tile(rows, cols, warps_for(self.context, rows * cols, light), False, True, window, parts)
 
     def _held_rows(self, cols: int, window: Window | None) -> Tile:
         context, area = self.context, self.context.rules.row_elements
@@ -120,8 +121,8 @@ class TileChoice:
         at_once = max(self.count, 4 * target.sms) if self.merged.fusion.scans else self.count  # a scan joins its warps
         if self.held:
             row_bytes = sum(access.nbytes for access in self.loads) // self.count
-            at_once = min(at_once, L2_SHARE * target.l2_bytes // max(row_bytes, 1))
-        return longest // power_of_two_above(max(int(at_once) // target.sms, 1)) // self.thrift
+            at_once = min(at_once, int(L2_SHARE * target.l2_bytes) // max(row_bytes, 1))
+        return longest // power_of_two_above(max(at_once // target.sms, 1)) // self.thrift
 
     def _outer(self) -> Tile:
         context, itemsize = self.context, self.merged.itemsize
@@ -132,11 +133,8 @@ class TileChoice:
             rows = self._enough_programs(max(min(rows, most), self.step // cols), least)
             # Within one warp, a short axis is reduced without shared memory.
             warp_rows = min(context.rules.row_elements // cols, self.most_rows)
-            if (
-                self.held >= 8 * self.step
-                and warp_rows >= 4 * least
-                and self.count >= 32 * warp_rows * context.target.sms
-            ):
+            roomy = warp_rows >= 4 * least and self.held >= 8 * self.step if self.held else warp_rows >= 2 * least
+            if roomy and self.count >= 32 * warp_rows * context.target.sms:
                 return Tile(warp_rows, cols, 1, True, False)
             return Tile(rows, cols, warps_for(context, rows * cols, light=not self.held), True, False)
 
@@ -192,6 +190,7 @@ def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
     # Where programs are many, they hide each other's latency, and prefetching only takes their registers.
     context, scans = merged.context, any(isinstance(node, Scan) for node in merged.fusion.nodes)
     long = context.estimate(reach) >= FEWEST_PREFETCHED_STEPS * tile.parts * tile.cols
+    resident = ceil_div(context.estimate(product(binding.programs for binding in bindings)), context.target.sms)
     prefetches = looped and (scans or (long and tile.parts > 1))
-    stages = stages_for(merged, bindings, context.rules.programs_per_sm) if prefetches else 1
+    stages = stages_for(merged, bindings, min(resident, context.rules.programs_per_sm)) if prefetches else 1
     return Tiling(name, style, bindings, tile.warps, merged.fusion.stores, merged.width, stages)

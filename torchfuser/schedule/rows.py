@@ -1,14 +1,14 @@
 """Fusions whose reductions are all over one set of axes, as the reduction and normalization schedulers see them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchfuser.ir.expr import Expr
 from torchfuser.ir.index import Axis
 from torchfuser.ir.nest import Tiling
 from torchfuser.ir.node import postorder
-from torchfuser.schedule import few_rows
+from torchfuser.schedule import few_rows, pointwise
 from torchfuser.schedule.accesses import Accesses
-from torchfuser.schedule.chunks import in_chunks
+from torchfuser.schedule.chunks import in_chunks, without_reduction
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.domain import Fusion
 from torchfuser.schedule.inlining import Refusal
@@ -52,6 +52,10 @@ def check_stores(fusion: Fusion, *reduced: frozenset[Axis]) -> Refusal | None:
 def schedule(name: str, rows: Rows) -> list[Tiling]:
     context, over = rows.context, rows.over
     accesses = Accesses(rows.fusion, context)
+    if (unrolled := without_reduction(accesses, over)) and not isinstance(
+        shape := pointwise.can_schedule(unrolled, context), Refusal
+    ):
+        return [replace(only, scheduler=name, style="unrolled") for only in pointwise.schedule(shape)]
     merged, style = merge(accesses, over), _style(accesses.order, over)
     inner, live = accesses.order[-1] in over, live_values(rows.fusion, over)
     if inner and rows.passes > 1 and (chunked := in_chunks(merged, live)):
