@@ -1,9 +1,9 @@
 """Each family of lowerings against eager, on the cases that PyTorch's own samples (test_opinfo.py) leave out."""
 
-import itertools
 import math
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,6 +15,8 @@ from benchmarks.op_samples import edge_values
 from tests.harness import DEVICE, check, check_accuracy, randint, randn, recording
 from torchfuser.codegen import triton_ops
 from torchfuser.errors import IndexOutOfRange
+from torchfuser.frontend.explain import plan_call
+from torchfuser.ir.target import H100
 from torchfuser.runtime.compiler import compile_kernel
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -92,7 +94,14 @@ def test_float8_casts_are_bit_exact(dtype, in_hardware, monkeypatch):
         return [x.to(dtype) for x in wide], narrow.float(), F.pad(narrow[:100], (1, 0), value=1.5)
 
     ties = every_value(torch.bfloat16).float()
-    args = *map(every_value, HALVES), ties.nextafter(ties * 2), ties.nextafter(ties * 0), every_value(dtype)
+    args = (
+        *map(every_value, HALVES),
+        ties.nextafter(ties * 2),
+        ties.nextafter(ties * 0),
+        randn(3),
+        randn(),
+        every_value(dtype),
+    )
     (narrowed, widened, padded), want = compiled_results(fn, *args), fn(*args)
     for x, got, eager in zip(args, narrowed, want[0]):
         assert torch.equal(got.view(torch.uint8)[~x.isnan()], eager.view(torch.uint8)[~x.isnan()])
@@ -288,11 +297,11 @@ def every_primitive(a, b):
 @pytest.mark.parametrize("dtype", [*FLOATS, *INTEGERS, torch.bool, *FLOAT8S], ids=str)
 def test_every_primitive_compiles_for_a_gpu(dtype, offline):
     """The interpreter accepts text that the compiler does not."""
-    report = torchfuser.explain(every_primitive, *(torch.empty(4, 8, dtype=dtype, device=DEVICE) for _ in "ab"))
-    assert report.kernels and not report.fallbacks
-    capabilities = [90, 80] if dtype in FLOAT8S else [90]  # sm_80 has no 8-bit floats of its own
-    for kernel, capability in itertools.product(report.kernels, capabilities):
-        assert compile_kernel(kernel.launch.kernel, capability).cubin
+    args = [torch.empty(4, 8, dtype=dtype, device=DEVICE) for _ in "ab"]
+    for capability in [90, 80] if dtype in FLOAT8S else [90]:  # sm_80 has no 8-bit floats of its own
+        report = plan_call(every_primitive, args, target=replace(H100, capability=capability))
+        assert report.kernels and not report.fallbacks
+        assert all(compile_kernel(kernel.launch.kernel, capability).cubin for kernel in report.kernels)
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float32], ids=str)

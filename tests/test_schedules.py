@@ -453,7 +453,7 @@ def test_the_last_phase_reloads_what_has_many_operands(returned):
         return (total.float() - total.float().mean(0)).to(BF16), total if returned else None
 
     record = check_accuracy(fn, *(randn(700, 16, dtype=BF16) for _ in range(4)), target=SMALL_GPU)
-    assert sum(tensor.shape == (700, 16) for tensor in record.nests[-1].reads) == 1
+    assert sum(tensor.nbytes == 700 * 16 * 2 for tensor in record.nests[-1].reads) == 1
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -32,9 +32,9 @@ def test_loop_nest_of_a_long_softmax():
     assert_expected_inline(
         print_nest(launch.nests[0]),
         """\
-normalization (inner, looped), 8 warps
+normalization (inner, looped), 32 warps
 axis row < 1024: 1 lane x 1024 programs
-axis col < 100000: 8192 lanes, looped
+axis col < 100000: 32768 lanes, looped
 running_max0 = -inf
 running_sum1 = 0.0
 for col:
@@ -70,12 +70,18 @@ from triton.language.extra import libdevice
 
 
 @triton.jit
+def fast_exp(x):
+    assembly: tl.constexpr = \"\"\"mul.rn.f32 $0, $1, 0f3F38AA3B; ex2.approx.ftz.f32 $0, $0; mul.rn.f32 $0, $0, $0;\"\"\"
+    return tl.inline_asm_elementwise(assembly, "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
 def maximum(a, b):
     return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def fused_softmax_b3c9d3(in0, out0):
+def fused_softmax_404bbc(in0, out0):
     program = tl.program_id(0)
     col = tl.arange(0, 1024)[None, :]
     row = program * 2 + tl.arange(0, 2)[:, None]
@@ -84,7 +90,7 @@ def fused_softmax_b3c9d3(in0, out0):
     x0 = tl.load(in0 + offset0, mask0)
     v0 = x0.to(tl.float32)
     max0 = tl.reduce(tl.where(mask0, v0, float("-inf")), 1, maximum, keep_dims=True)
-    exp0 = tl.exp(v0 - max0)
+    exp0 = fast_exp(v0 - max0)
     sum0 = tl.sum(tl.where(mask0, exp0, 0.0), 1, keep_dims=True)
     tl.store(out0 + offset0, (exp0 * tl.div_rn(1.0, sum0)).to(tl.bfloat16), mask0)
 """,

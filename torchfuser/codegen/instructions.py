@@ -4,10 +4,14 @@ The interpreter replaces each by the function that it stands for.
 """
 
 
-def _helper(name: str, parameters: str, assembly: str) -> str:
-    operands = ",r" * len(parameters.split(","))
-    call = f'tl.inline_asm_elementwise("{assembly}", "=r{operands}", [{parameters}], tl.float32, True, 1)'
-    return f"def {name}({parameters}):\n    return {call}\n"
+def _function(signature: str, assembly: str, result: str, before: str = "") -> str:
+    lines = [f"def {signature}:", *filter(None, [before]), f'assembly: tl.constexpr = """{assembly}"""', result]
+    return "\n    ".join(lines) + "\n"
+
+
+def _unary(name: str, assembly: str) -> str:
+    result = 'return tl.inline_asm_elementwise(assembly, "=r,r", [x], tl.float32, True, 1)'
+    return _function(f"{name}(x)", assembly, result)
 
 
 def _division(lanes: int) -> str:
@@ -27,32 +31,28 @@ def _division(lanes: int) -> str:
     lines += ["@exact bra DONE;", *(f"div.rn.f32 q{n}, {a}, {b};" for n, (_, a, b, _) in enumerate(operands)), "DONE:"]
     lines += [*(f"mov.b32 {result}, q{n};" for n, (result, *_) in enumerate(operands)), "}"]
     assembly, constraints = "\n        ".join(lines), ",".join(["=r"] * lanes + ["r"] * 3 * lanes)
-    return f'''def divide_by_shared(a, b):
-    reciprocal = tl.where((b > 2.0**-40) & (b < 2.0**40), tl.div_rn(1.0, b), float("nan"))
-    assembly: tl.constexpr = """{assembly}"""
-    return tl.inline_asm_elementwise(assembly, "{constraints}", [a, b, reciprocal], tl.float32, True, {lanes})
-'''
+    before = 'reciprocal = tl.where((b > 2.0**-40) & (b < 2.0**40), tl.div_rn(1.0, b), float("nan"))'
+    result = (
+        f'return tl.inline_asm_elementwise(assembly, "{constraints}", [a, b, reciprocal], tl.float32, True, {lanes})'
+    )
+    return _function("divide_by_shared(a, b)", assembly, result, before)
 
 
 def _to_float8(name: str, too_large: str) -> str:
     """The hardware saturates, where eager may overflow."""
     convert = f"cvt.rn.satfinite.{name[:4]}x2.f32"
     assembly = f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
-    return f'''def to_float8_{name}(x, OVERFLOW: tl.constexpr):
-    assembly: tl.constexpr = "{assembly}"
-    code = tl.inline_asm_elementwise(assembly, "=r,r,r,r,r", [x], tl.uint8, True, 4)
-    return tl.where(tl.abs(x) {too_large}, (code & 128) | OVERFLOW, code)
-'''
+    result = f"""code = tl.inline_asm_elementwise(assembly, "=r,r,r,r,r", [x], tl.uint8, True, 4)
+    return tl.where(tl.abs(x) {too_large}, (code & 128) | OVERFLOW, code)"""
+    return _function(f"to_float8_{name}(x, OVERFLOW: tl.constexpr)", assembly, result)
 
 
 HELPERS = {
     # These two give zero for what would be subnormal.
-    "fast_exp2": _helper("fast_exp2", "x", "ex2.approx.ftz.f32 $0, $1;"),
-    "fast_reciprocal": _helper("fast_reciprocal", "x", "rcp.approx.ftz.f32 $0, $1;"),
-    # The square of a root that is not subnormal, where the result is.
-    "fast_exp": _helper(
-        "fast_exp", "x", "{ .reg .f32 t; mul.rn.f32 t, $1, 0f3F38AA3B; ex2.approx.ftz.f32 t, t; mul.rn.f32 $0, t, t; }"
-    ),
+    "fast_exp2": _unary("fast_exp2", "ex2.approx.ftz.f32 $0, $1;"),
+    "fast_reciprocal": _unary("fast_reciprocal", "rcp.approx.ftz.f32 $0, $1;"),
+    # The square of 2 ** (x * log2(e) / 2), which keeps subnormal results for one more instruction.
+    "fast_exp": _unary("fast_exp", "mul.rn.f32 $0, $1, 0f3F38AA3B; ex2.approx.ftz.f32 $0, $0; mul.rn.f32 $0, $0, $0;"),
     # Triton converts one value at a time if it is widened again, at an eighth of the rate.
     "to_bfloat16": """def to_bfloat16(x):
     return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
