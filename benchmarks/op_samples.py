@@ -16,7 +16,10 @@ with mock.patch.object(torch.backends, "disable_global_flags"):
     from torch.testing._internal.common_modules import module_db
 
 OPS = {info.full_name: info for info in op_db}
-ELEMENTWISE = [name for name, info in OPS.items() if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo)]
+# Not the orthogonal polynomials, whose eager kernels loop as often as an edge value of the degree says.
+ELEMENTWISE = [
+    n for n, info in OPS.items() if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo) and "_polynomial" not in n
+]
 MODULES = {info.name: info for info in module_db}
 
 UNTRACEABLE = {

@@ -187,6 +187,7 @@ def install(monkeypatch):
         (capture, "_other_random_state", nullcontext),
         (torch._C, "_cuda_getCurrentRawStream", lambda index: _thread.stream),
         (torch.cuda, "CUDAGraph", Graph),
+        (torch.cuda, "graph_pool_handle", GraphMemory),
         (torch.cuda, "Stream", Stream),
         (torch.cuda, "ExternalStream", Stream),
         (torch.cuda, "stream", on_stream),

@@ -13,6 +13,7 @@ from torch import nn
 
 from tests import graph_stand_in
 from tests.harness import DEVICE, assert_same, copy_of, observe, randint, randn, recording
+from tests.test_backend import run_python
 from tests.test_random_programs import each_program
 from torchfuser.runtime import capture, replay
 
@@ -378,6 +379,32 @@ def test_it_rests_while_hits_are_rare_and_then_tries_again(graphs, monkeypatch):
     for _ in range(30):
         run(states[0], w)
     assert graphs.captured == captured + 1
+
+
+@pytest.mark.gpu
+def test_the_process_goes_on_after_another_thread_spoils_a_capture():
+    done = run_python("""if True:
+        import torch
+        from concurrent.futures import ThreadPoolExecutor
+        from torchfuser.runtime import capture
+
+        def spoil():
+            with ThreadPoolExecutor(1) as pool:
+                assert pool.submit(torch.cuda.synchronize).exception()
+
+        real, x = capture.Pool.capture, torch.randn(8, 8, device="cuda")
+        for spoilt in (False, True, False):
+            wrapped = lambda pool, work, draws: real(pool, lambda stream: (spoilt and spoil(), work(stream)), draws)
+            capture.Pool.capture = wrapped
+            for noise in (lambda x: x, torch.rand_like):
+                torch.compiler.reset()
+                fn = lambda x: ((x @ x).tanh() @ x).sin() + noise(x).clamp(2, 2)
+                run = torch.compile(fn, backend="torchfuser")
+                for _ in range(6):
+                    torch.testing.assert_close(run(x), fn(x))
+                torch.cuda.empty_cache()
+    """)
+    assert done.stderr.count("could not capture") == 2
 
 
 def test_a_failed_capture_is_reported_and_the_call_launches_directly(graphs, monkeypatch):

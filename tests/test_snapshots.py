@@ -71,7 +71,7 @@ from triton.language.extra import libdevice
 
 @triton.jit
 def fast_exp(x):
-    assembly: tl.constexpr = \"\"\"mul.rn.f32 $0, $1, 0f3F38AA3B; ex2.approx.ftz.f32 $0, $0; mul.rn.f32 $0, $0, $0;\"\"\"
+    assembly: tl.constexpr = "mul.rn.f32 $0, $1, 0f3F38AA3B; ex2.approx.ftz.f32 $0, $0; mul.rn.f32 $0, $0, $0;"
     return tl.inline_asm_elementwise(assembly, "=r,r", [x], tl.float32, True, 1)
 
 

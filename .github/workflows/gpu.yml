@@ -20,8 +20,8 @@ jobs:
           python-version: "3.12"
       - name: Test, and fail if PyTorch sees no GPU
         run: scripts/test --require-gpu
-      - name: Test again with the fast paths that are not yet the default
-        run: scripts/test --require-gpu --option replay --option overlap_launches --option parallel_branches
+      - name: Test again with the option that is off by default
+        run: scripts/test --require-gpu --option overlap_launches
       - name: Race the kernels
         run: .venv/bin/python -m benchmarks.race
       - name: Race the models

@@ -5,7 +5,8 @@ The interpreter replaces each by the function that it stands for.
 
 
 def _function(signature: str, assembly: str, result: str, before: str = "") -> str:
-    lines = [f"def {signature}:", *filter(None, [before]), f'assembly: tl.constexpr = """{assembly}"""', result]
+    quoted = f'"""{assembly}"""' if "\n" in assembly else f'"{assembly}"'
+    lines = [f"def {signature}:", *filter(None, [before]), f"assembly: tl.constexpr = {quoted}", result]
     return "\n    ".join(lines) + "\n"
 
 

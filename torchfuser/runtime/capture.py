@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
@@ -95,22 +95,40 @@ class Pool:
 
     def capture(self, work: Callable[[int], None], draws: bool) -> Any:
         """Records what `work` puts on the current stream, which it is given. None of it runs."""
-        graph, side = torch.cuda.CUDAGraph(), _side_stream(self.device, self.stream, 0)
-        current = torch.cuda.current_stream()
+        side, current = _side_stream(self.device, self.stream, 0), torch.cuda.current_stream()
         with _CAPTURING, collector_paused():  # destroying an old graph would spoil the capture
             reserved = torch.cuda.memory_reserved(self.device)
             side.wait_stream(current)  # beginning a capture resets the random state that running graphs read
             with torch.cuda.stream(side):
-                # That state is later updated in any mode.
-                with torch.inference_mode(False), nullcontext() if draws else _other_random_state(self.device):
-                    graph.capture_begin(self.first and self.first.pool(), capture_error_mode="thread_local")
-                try:
-                    work(side.cuda_stream)
-                finally:
-                    torch.cuda.set_stream(side)  # an error may have come from a branch
-                    graph.capture_end()
+                graph = self._record(work, side, draws)
             current.wait_stream(side)
             self.nbytes += max(torch.cuda.memory_reserved(self.device) - reserved, 0)
         self.first = self.first or graph
         self.graphs.add(graph)
         return graph
+
+    def _record(self, work: Callable[[int], None], side: Any, draws: bool) -> Any:
+        graph, pool = torch.cuda.CUDAGraph(), self.first.pool() if self.first else torch.cuda.graph_pool_handle()
+        # The random state is later updated in any mode.
+        with torch.inference_mode(False), nullcontext() if draws else _other_random_state(self.device):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            work(side.cuda_stream)
+        finally:
+            torch.cuda.set_stream(side)  # an error may have come from a branch
+            try:
+                graph.capture_end()
+            except RuntimeError:
+                self._end_spoilt_capture(pool, draws)
+                raise
+        return graph
+
+    def _end_spoilt_capture(self, pool: Any, draws: bool) -> None:
+        """PyTorch may leave its allocator and its random state as they are during a capture."""
+        with suppress(RuntimeError):
+            torch._C._cuda_endAllocateToPool(self.device, pool)
+        if draws:
+            graph = torch.cuda.CUDAGraph()
+            graph.capture_begin(capture_error_mode="thread_local")
+            torch.zeros(1, device=self.device)
+            graph.capture_end()
