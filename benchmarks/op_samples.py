@@ -39,6 +39,8 @@ _aten = torch.ops.aten
 _ADAPTED = {
     # The dtype follows the tensors', so that the sample can also be run in float64.
     "_softmax_backward_data": lambda grad, y, dim, _dtype: _aten._softmax_backward_data(grad, y, dim, y.dtype),
+    # An integer remainder by zero is undefined on a GPU.
+    "__rmod__": lambda a, b: (a if a.is_floating_point() else a + (a == 0)).__rmod__(b),
     # Its later results are memory that nothing writes.
     "torch.ops.aten._flash_attention_forward": lambda *a, **k: _aten._flash_attention_forward(*a, **k)[:2],
 }
@@ -122,7 +124,9 @@ def edge_sample(name: str, device: str, dtype: torch.dtype) -> Sample:
         return _sample(info.op, (values,), info.sample_kwargs(device, dtype, values)[0])
     divides_integers = info.rhs_make_tensor_kwargs.get("exclude_zero") and not dtype.is_floating_point
     pairs = torch.cartesian_prod(values, values[values != 0] if divides_integers else values).T.contiguous()
-    return _sample(info.op, (pairs[0].clone(), pairs[1].clone()), info.sample_kwargs(device, dtype, values)[0])
+    return _sample(
+        _ADAPTED.get(name, info.op), (pairs[0].clone(), pairs[1].clone()), info.sample_kwargs(device, dtype, values)[0]
+    )
 
 
 def module_samples(name: str, device: str, dtype: torch.dtype, training: bool) -> Iterator[Sample]:

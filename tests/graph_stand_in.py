@@ -175,6 +175,7 @@ def install(monkeypatch):
         CUstream_flags=driver.CUstream_flags,
         cuStreamCreate=lambda flags: (driver.CUresult.CUDA_SUCCESS, driver.CUstream(next(handles))),
         cuMemcpyDtoDAsync=copy,
+        cuStreamIsCapturing=lambda stream: (driver.CUresult.CUDA_SUCCESS, capture._ACTIVE),
     )
     empty = lambda *layout: (_thread.graph.memory if _thread.graph else allocator).empty(*layout)
     for owner, name, value in [
@@ -185,9 +186,9 @@ def install(monkeypatch):
         (cuda, "on_device", lambda index, run: run),
         (capture, "_side_stream", functools.cache(capture._side_stream.__wrapped__)),
         (capture, "_other_random_state", nullcontext),
+        (capture, "_begin_again", lambda stream: None),
         (torch._C, "_cuda_getCurrentRawStream", lambda index: _thread.stream),
         (torch.cuda, "CUDAGraph", Graph),
-        (torch.cuda, "graph_pool_handle", GraphMemory),
         (torch.cuda, "Stream", Stream),
         (torch.cuda, "ExternalStream", Stream),
         (torch.cuda, "stream", on_stream),

@@ -135,15 +135,17 @@ def recording(target=None, audit=True):
 
         def watched(stream, programs, tensors, numbers):
             sites = defaultdict(list)
+            capturing = DEVICE == "cuda" and torch.cuda.is_current_stream_capturing()
+            raws = [] if capturing else [banded[t.data_ptr()] for t in tensors if t.data_ptr() in banded]
+            for raw in raws if DEVICE == "cuda" else ():  # ATen's atomics on 16 bits add zero to a neighbour
+                raw[:BAND] = raw[-BAND:] = POISON
             with ExitStack() as stack:
                 if audit and DEVICE == "cpu":
                     stack.enter_context(_checked_accesses(kernel, tensors, sites))
                 launch(stream, programs, tensors, numbers)
             record.launched.append(kernel)
             record.traffic.append(sites)
-            if DEVICE == "cuda" and torch.cuda.is_current_stream_capturing():
-                return
-            for raw in (banded[t.data_ptr()] for t in tensors if t.data_ptr() in banded):
+            for raw in raws:
                 assert (raw[:BAND] == POISON).all() and (raw[-BAND:] == POISON).all(), (
                     f"a guard band changed:\n{kernel.code}"
                 )

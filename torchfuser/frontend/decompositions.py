@@ -112,7 +112,7 @@ def _batch_norm(target: Any) -> Callable[..., Any]:
         result, *statistics = rule(x, *args, **kwargs)
         given = dict(zip(names, args))
         if not given.get("training", "with_update" in target.name()):
-            result = _normalized(x, **given)
+            result, statistics = _normalized(x, **given), [value.clone() for value in statistics]
         if x.is_cpu or target is aten.cudnn_batch_norm.default:
             result = result.contiguous(memory_format=suggest_memory_format(x))
         return result, *statistics

@@ -2,19 +2,22 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
+from torchfuser.errors import LaunchError
 from torchfuser.runtime import cuda
 from torchfuser.runtime.collector import collector_paused
 
 MEMORY_SHARE = 16  # the graphs of one stream may hold this fraction of the device's memory
 MOST_GRAPHS = 512
 
+_ACTIVE = cuda.driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE
+_THREAD_LOCAL = cuda.driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 _CAPTURING = threading.Lock()  # PyTorch allows one capture at a time
 _pools: WeakValueDictionary[tuple[int, int], "Pool"] = WeakValueDictionary()
 
@@ -108,27 +111,25 @@ class Pool:
         return graph
 
     def _record(self, work: Callable[[int], None], side: Any, draws: bool) -> Any:
-        graph, pool = torch.cuda.CUDAGraph(), self.first.pool() if self.first else torch.cuda.graph_pool_handle()
+        graph = torch.cuda.CUDAGraph()
         # The random state is later updated in any mode.
         with torch.inference_mode(False), nullcontext() if draws else _other_random_state(self.device):
-            graph.capture_begin(pool, capture_error_mode="thread_local")
+            graph.capture_begin(self.first and self.first.pool(), capture_error_mode="thread_local")
         try:
             work(side.cuda_stream)
+            if cuda.driver.cuStreamIsCapturing(side.cuda_stream)[1] != _ACTIVE:
+                raise LaunchError("another thread has spoilt the capture")
+        except BaseException:
+            _begin_again(side)
+            raise
         finally:
-            torch.cuda.set_stream(side)  # an error may have come from a branch
-            try:
-                graph.capture_end()
-            except RuntimeError:
-                self._end_spoilt_capture(pool, draws)
-                raise
+            graph.capture_end()
         return graph
 
-    def _end_spoilt_capture(self, pool: Any, draws: bool) -> None:
-        """PyTorch may leave its allocator and its random state as they are during a capture."""
-        with suppress(RuntimeError):
-            torch._C._cuda_endAllocateToPool(self.device, pool)
-        if draws:
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(capture_error_mode="thread_local")
-            torch.zeros(1, device=self.device)
-            graph.capture_end()
+
+def _begin_again(stream: Any) -> None:
+    """PyTorch restores its allocators and its random state only at the end of a capture that is sound."""
+    torch.cuda.set_stream(stream)  # an error may have come from a branch
+    cuda.driver.cuStreamEndCapture(stream.cuda_stream)
+    cuda.checked("capturing", cuda.driver.cuStreamBeginCapture(stream.cuda_stream, _THREAD_LOCAL))
+    torch.cuda._sleep(1)  # an empty graph would be warned of

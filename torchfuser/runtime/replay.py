@@ -102,7 +102,7 @@ class _Recordings:
         self.copies_in = self.copies_out = Copies({})
         self.graphs: dict[Any, Any] = {}
         self.missed: deque[tuple[int, Any]] = deque(maxlen=2 * MOST_GRAPHS)
-        self.misses_in_a_row, self.patience = 0, PATIENCE
+        self.misses, self.patience = 0, PATIENCE
 
     def replay(self, slots: list[Any]) -> bool:
         with self.pool.lock:
@@ -113,7 +113,7 @@ class _Recordings:
             self.copies_in.fill(slots, self.stream)
             graph.replay()
             self.copies_out.drain(slots, self.stream)
-            self.misses_in_a_row, self.patience = 0, min(self.patience + 1, PATIENCE)
+            self.patience = min(self.patience + 1, PATIENCE)
         return True
 
     def _key(self, slots: list[Any]) -> Any:
@@ -133,19 +133,20 @@ class _Recordings:
             self.graphs[key] = self._capture(slots)
             return self.graphs[key]
         self.missed.append(sighting)
-        self.misses_in_a_row += 1
-        if self.misses_in_a_row >= MISSES_BEFORE_STAGING and not self.pool.is_full():
+        self.misses += 1
+        if self.misses >= MISSES_BEFORE_STAGING and not self.pool.is_full():
             self._stage_what_moves(slots)
         return None
 
     def _stage_what_moves(self, slots: list[Any]) -> None:
         facts, recent = self.owner.facts, [addresses for _, (_, addresses) in self.missed][-MISSES_BEFORE_STAGING:]
         places = {n: len(set(seen)) for n, seen in zip(self.bound, zip(*recent)) if n not in facts.pinned}
-        # A tensor that takes turns among a few addresses is cheaper to bind, in as many graphs.
-        moving = [n for n in places if 2 * places[n] > len(recent)] or [n for n in places if places[n] > 1]
+        # A tensor that takes turns among a few addresses is cheaper to bind, in as many graphs, so that is tried first.
+        restless = [n for n in places if 2 * places[n] > len(recent)]
+        moving = restless if restless and not self.staged else [n for n in places if places[n] > 1]
         staged = {n: slots[n] for n in (*self.staged, *moving)}
         cost_us = Copies(staged).host_us + 2 * sum(map(span_bytes, staged.values())) / self.owner.target.bytes_per_us
-        self.misses_in_a_row = 0
+        self.misses = 0
         if not moving or cost_us > facts.steps * HOST_US_PER_STEP / 2:
             return
         with torch.inference_mode(False):  # they are written in any mode
