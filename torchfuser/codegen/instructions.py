@@ -1,7 +1,15 @@
-"""Helpers for PTX that Triton would not choose, where arithmetic must keep up with memory.
+"""Instructions that Triton would not choose, where arithmetic must keep up with memory, and the values that take them.
 
-The interpreter replaces each by the function that it stands for.
+The interpreter replaces each helper by the function that it stands for.
 """
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchfuser.ir.expr import Apply
+from torchfuser.ir.node import Node
 
 
 def _function(signature: str, assembly: str, result: str, before: str = "") -> str:
@@ -62,3 +70,31 @@ HELPERS = {
     "to_float8_e5m2": _to_float8("e5m2", ">= 61440.0"),
     "divide_by_shared": _division(4),
 }
+
+
+def _is(node: Node, *ops: str, dtype: torch.dtype = torch.float32) -> bool:
+    return isinstance(node, Apply) and node.op in ops and node.dtype == dtype
+
+
+def _is_widened(node: Any) -> bool:
+    return _is(node, "cast") and node.args[0].dtype == torch.bfloat16
+
+
+def _is_on_bfloat16(node: Node, *ops: str) -> bool:
+    return _is(node, *ops) and all(map(_is_widened, node.operands))
+
+
+def roundings(nodes: Sequence[Node]) -> set[Node]:
+    """Casts to bfloat16 that are widened again, except after arithmetic that has instructions in that dtype."""
+    casts = {node.operands[0] for node in nodes if _is_widened(node)}
+    return {
+        cast
+        for cast in casts
+        if _is(cast, "cast", dtype=torch.bfloat16) and not _is_on_bfloat16(cast.operands[0], "add", "sub", "mul")
+    }
+
+
+def narrow_quotients(nodes: Sequence[Node]) -> set[Node]:
+    """Quotients of bfloat16 values that are only rounded to it. None is so near a tie that `/` could err."""
+    others = (node.operands for node in nodes if not _is(node, "cast", dtype=torch.bfloat16))
+    return {node for node in nodes if _is_on_bfloat16(node, "div")}.difference(*others)

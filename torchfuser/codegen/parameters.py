@@ -52,8 +52,8 @@ class Parameters:
         steps = {scale for node in self.nest.nodes() if isinstance(node, Index) for _, scale in node.terms}
         self.counts = {b.lanes.extent for b in bindings if not b.fast or b.window} - steps
 
-    def size(self, size: Size) -> str:
-        counts = size in self.counts or (type(size) is not int and size.has(CeilDiv))
+    def size(self, size: Size, counts: bool = False) -> str:
+        counts = counts or size in self.counts or (type(size) is not int and size.has(CeilDiv))
         number = Number(size, self.index_dtype, 1 if counts else self._assume_multiple(size))
         return self.numbers.setdefault(number, f"size{len(self.numbers)}")
 

@@ -1,15 +1,12 @@
 """How Triton spells the IR's dtypes, constants and ops. Where its semantics differ from ATen's, the fix is here."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torchfuser.codegen import instructions
 from torchfuser.ir.expr import Apply, Const, Reduce
-from torchfuser.ir.node import Node
 from torchfuser.ir.printer import INFIX, UNARY, Text, call, infix
 
 PRELUDE = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
@@ -109,30 +106,6 @@ def _spell_cast(value: Text, source: torch.dtype, dtype: torch.dtype, helpers: s
         helpers.add("to_float8")
         return call("to_float8", value, *map(str, (mantissa, 2 ** (6 - mantissa) - 1, overflow)))
     return Text(f"{value.above(UNARY)}.to({dtype_text(dtype)})")
-
-
-def _is_cast(node: Node, dtype: torch.dtype) -> bool:
-    return isinstance(node, Apply) and node.op == "cast" and node.dtype == dtype
-
-
-def is_rounding(node: Node) -> bool:
-    """Whether a value has passed through bfloat16, other than by arithmetic that has instructions in that dtype."""
-    if not _is_widened(node):
-        return False
-    (narrow,) = node.operands
-    value = narrow.operands[0] if _is_cast(narrow, torch.bfloat16) else None
-    is_arithmetic = isinstance(value, Apply) and value.op in ("add", "sub", "mul")
-    return value is not None and not (is_arithmetic and all(map(_is_widened, value.operands)))
-
-
-def narrow_quotients(nodes: Sequence[Node]) -> set[Node]:
-    """Quotients of bfloat16 values that are only rounded to it. None is so near a tie that `/` could err."""
-    quotients = [n for n in nodes if isinstance(n, Apply) and n.op == "div" and all(map(_is_widened, n.args))]
-    return set[Node](quotients).difference(*(node.operands for node in nodes if not _is_cast(node, torch.bfloat16)))
-
-
-def _is_widened(node: Any) -> bool:
-    return _is_cast(node, torch.float32) and node.args[0].dtype == torch.bfloat16
 
 
 def _literal(constant: Const) -> str:

@@ -5,7 +5,7 @@ from math import prod
 
 import torch
 
-from torchfuser.codegen import regrouped_loads, triton_ops
+from torchfuser.codegen import instructions, regrouped_loads, triton_ops
 from torchfuser.codegen.parameters import Parameters
 from torchfuser.ir.expr import TRUE, Apply, Const, Expr, Load, Position, Reduce, Scalar, position
 from torchfuser.ir.index import ZERO, Axis, Index, Lookup
@@ -13,7 +13,7 @@ from torchfuser.ir.nest import Binding, Carry, Lanes, Loop, LoopNest, Store, Tra
 from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.printer import ADD, UNARY, Printer, Text, call, infix
 from torchfuser.ir.scan import Scan
-from torchfuser.ir.sizes import Size, tidy
+from torchfuser.ir.sizes import Size
 from torchfuser.schedule.context import Context
 from torchfuser.schedule.interior import interior, split_axis
 
@@ -39,21 +39,21 @@ class TritonWriter(Printer):
         self.barrier_due = not set(nest.reads).isdisjoint(nest.writes)
         self.keep_shape = self._needed_in_own_shape()
         self.split = split_axis(nest, example)
-        self.narrow_quotients = triton_ops.narrow_quotients(list(nest.nodes()))
-        self.rounded = {node.operands[0] for node in nest.nodes() if triton_ops.is_rounding(node)}
+        nodes = list(nest.nodes())
+        self.narrow_quotients, self.roundings = instructions.narrow_quotients(nodes), instructions.roundings(nodes)
 
         self.indent = "    "
         self._locate_program()
         if self.tiling.serial:
             self.write(nest.body)
         else:
-            self.block(list(nest.nodes()), {})
+            self.block(nodes, {})
 
     def _locate_program(self) -> None:
         if self.wide:
             self.emit("program = program.to(tl.int64)")
         if self.tiling.backwards and self.tiling.programs != 1:
-            self.emit(f"program = {self.size(tidy(self.tiling.programs - 1)).source} - program")
+            self.emit(f"program = {self.count(self.tiling.programs).source} - 1 - program")
         grid = [binding for binding in self.tiling.bindings if binding.programs != 1]
         self.part: dict[Axis, Text] = {}
         rest = Text("program")
@@ -105,6 +105,10 @@ class TritonWriter(Printer):
     def size(self, size: Size) -> Text:
         return Text(str(size), UNARY) if type(size) is int else Text(self.parameters.size(size))
 
+    def count(self, size: Size) -> Text:
+        """A size whose alignment does not matter."""
+        return self.size(size) if type(size) is int else Text(self.parameters.size(size, counts=True))
+
     def axis(self, axis: Axis) -> Text:
         binding = self.tiling.binding_of.get(axis)
         if binding is None:
@@ -145,12 +149,7 @@ class TritonWriter(Printer):
 
     def block(self, body: Sequence[Node], carries: Mapping[Carry, Expr]) -> None:
         if self.turned and (serial := self.tiling.serial):
-            extent, block = serial.lanes.extent, serial.block
-            last = (
-                (extent - 1) // block * block
-                if type(extent) is int
-                else f"({self.size(extent).source} - 1) // {block} * {block}"
-            )
+            last = f"({self.size(serial.lanes.extent).source} - 1) // {serial.block} * {serial.block}"
             self.emit(f"start = {last} - back")
         if (binding := self.split) is None:
             return super().block(body, carries)
@@ -277,7 +276,7 @@ class TritonWriter(Printer):
                 return self._scan(node)
             case Apply(op="random_word"):
                 return self._random(node)
-            case Apply(op="cast") if node in self.rounded and self._per_thread(node) >= 2:
+            case Apply(op="cast") if node in self.roundings and self._per_thread(node) >= 2:
                 return self._helper("to_bfloat16", *node.args)
             case Apply(op="div") if node in self.narrow_quotients:
                 return infix("div", *(self.text[arg] for arg in node.args))

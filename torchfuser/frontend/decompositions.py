@@ -105,7 +105,6 @@ def _normalized(x: Tensor, weight: Any, bias: Any, running_mean: Tensor, running
 def _batch_norm(target: Any) -> Callable[..., Any]:
     """On the CPU and in cuDNN, the result is contiguous or channels-last. PyTorch's rule keeps any order."""
     rule = get_decompositions([target])[target]
-
     names = [argument.name for argument in target._schema.arguments[1:]]
 
     def laid_out(x: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -120,9 +120,8 @@ def schedule(shape: Shape) -> list[Tiling]:
         if not transposed and all(axes[-2] in a.strides for a in accesses.all if axes[-1] in a.strides):
             side = area
         # A shared operand that is gathered along the row would set the tile's layout, if it had a lane per thread.
-        if not transposed and any(
-            a.strides.get(axes[-1], 0) is None and axes[-2] not in a.strides for a in accesses.all
-        ):
+        shared = [access for access in accesses.all if axes[-2] not in access.strides]
+        if not transposed and any(access.strides.get(axes[-1], 0) is None for access in shared):
             side = min(side, 16 * WARPS)
         side = min(max(side, area // power_of_two_above(lengths[-2]), accesses.width), area)
         blocks[-1] = max(fitting_block(lengths[-1], side), min(power_of_two_above(lengths[-1]), 32, side))

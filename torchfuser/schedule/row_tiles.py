@@ -114,9 +114,7 @@ class TileChoice:
         return Tile(rows, cols, warps, True, True, window)
 
     def _long_step(self) -> int:
-        """Few programs need large steps to keep memory busy. And larger ones leave fewer rows in progress at once,
-        so that each is still in the L2 for its second pass.
-        """
+        """Few programs need long steps to keep memory busy. Those also leave few rows in progress, for the L2."""
         target, longest = self.context.target, self.context.rules.long_loop_elements
         at_once = max(self.count, 4 * target.sms) if self.merged.fusion.scans else self.count  # a scan joins its warps
         if self.held:

@@ -52,22 +52,22 @@ def check_stores(fusion: Fusion, *reduced: frozenset[Axis]) -> Refusal | None:
 def schedule(name: str, rows: Rows) -> list[Tiling]:
     context, over = rows.context, rows.over
     accesses = Accesses(rows.fusion, context)
-    if (unrolled := without_reduction(accesses, over)) and not isinstance(
-        shape := pointwise.can_schedule(unrolled, context), Refusal
-    ):
+    unrolled = without_reduction(accesses, over)
+    if unrolled and isinstance(shape := pointwise.can_schedule(unrolled, context), pointwise.Shape):
         return [replace(only, scheduler=name, style="unrolled") for only in pointwise.schedule(shape)]
     merged, style = merge(accesses, over), _style(accesses.order, over)
     inner, live = accesses.order[-1] in over, live_values(rows.fusion, over)
     if inner and rows.passes > 1 and (chunked := in_chunks(merged, live)):
         return [tiling(name, f"{style}, in registers by chunks", *chunked)]
     tile = TileChoice(merged, inner, context.rules.held_elements // max(live, 1) if rows.passes > 1 else 0).tile
-    if tile.whole and not (tile.cols > context.rules.loop_elements and few_rows.short_runs(accesses, over)):
-        return [tiling(name, f"{style}, in registers", merged, tile)]
-    if tilings := few_rows.schedule(name, style, rows.online, accesses, tile.parts):
+    scattered = tile.cols > context.rules.loop_elements and few_rows.short_runs(accesses, over)
+    if (scattered or not tile.whole) and (tilings := few_rows.schedule(name, style, rows.online, accesses, tile.parts)):
         return tilings
-    if rows.online != rows.fusion and not tile.whole:
+    if tile.whole:
+        return [tiling(name, f"{style}, in registers", merged, tile)]
+    if rows.online != rows.fusion:
         merged = merge(Accesses(rows.online, context), over, accesses.order)
-    return [tiling(name, f"{style}, {'in registers' if tile.whole else 'looped'}", merged, tile)]
+    return [tiling(name, f"{style}, looped", merged, tile)]
 
 
 def _style(order: list[Axis], over: frozenset[Axis]) -> str:
