@@ -129,18 +129,28 @@ class TileChoice:
         if cols := self._holds(least if self.held else rows):
             most = power_of_two_below(max(self.held, self.step) // cols)
             rows = self._enough_programs(max(min(rows, most), self.step // cols), least)
-            # Within one warp, a short axis is reduced without shared memory.
-            warp_rows = min(context.rules.row_elements // cols, self.most_rows)
-            roomy = warp_rows >= 4 * least and self.held >= 8 * self.step if self.held else warp_rows >= 2 * least
-            if roomy and self.count >= 32 * warp_rows * context.target.sms:
-                return Tile(warp_rows, cols, 1, True, False)
-            return Tile(rows, cols, warps_for(context, rows * cols, light=not self.held), True, False)
+            return self._held_columns(rows, cols, least)
 
         parts = self._parts(rows, self.step // rows)
         rows = rows if parts > 1 else self._enough_programs(rows, least)
         cols = min(max(self.step // rows, 2), max(power_of_two_above(self.length), 2))
-        few = parts == 1 and self.count < 4 * rows * context.target.sms
-        return Tile(rows, cols, 8 if few else 4, False, False, None, parts)
+        if parts > 1:
+            return Tile(rows, cols, 4, False, False, None, parts)
+        # No more warps than fill the GPU, since they join their results through shared memory.
+        warps = min(power_of_two_below(max(32 * context.target.sms * rows // self.count, 1)), 8)
+        return Tile(rows, max(cols * min(warps, 4) // 4, 2), warps, False, False)
+
+    def _held_columns(self, rows: int, cols: int, least: int) -> Tile:
+        """Reducing many columns across warps is slow, so where there are programs enough, each has few warps."""
+        context, rules = self.context, self.context.rules
+        warp_area = rules.row_elements * (self.held or rules.held_elements) // rules.held_elements
+        warp_area = power_of_two_below(max(warp_area, 1))
+        for warps in (1, 2, 4, 8):
+            narrow = min(warps * warp_area // cols, self.most_rows)
+            wide_enough = narrow >= (2 * least if warps < 4 else least)
+            if wide_enough and warps * self.count >= 16 * narrow * context.target.sms:
+                return Tile(narrow, cols, warps, True, False)
+        return Tile(rows, cols, warps_for(context, rows * cols, light=not self.held), True, False)
 
     def _enough_programs(self, rows: int, least: int) -> int:
         rows = min(rows, power_of_two_above(self.count), self.most_rows)
