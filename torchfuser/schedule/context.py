@@ -24,7 +24,7 @@ class TileRules:
     column_bytes: int  # contiguous bytes across a reduction of outer axes
     held_elements: int  # live values of a row that stays in registers
     thread_elements: int  # per thread, until a program has eight warps
-    programs_per_sm: int  # that a split reduction aims for
+    programs_per_sm: int  # of a split reduction, so that all are resident at once
     striding_warps_per_sm: int  # when programs stride over rows and keep column partials
     loop_stages: int  # of a loop whose programs are too few to hide each other's latency
 

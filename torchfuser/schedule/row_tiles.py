@@ -6,7 +6,7 @@ Either may be the faster one in memory, which covers inner, outer, middle and wh
 from dataclasses import dataclass
 
 from torchfuser.ir.expr import Load, Reduce
-from torchfuser.ir.index import Axis
+from torchfuser.ir.index import Axis, Digit
 from torchfuser.ir.nest import Binding, Tiling, Window
 from torchfuser.ir.scan import Scan
 from torchfuser.ir.sizes import ceil_div, divides, power_of_two_above, power_of_two_below, product
@@ -33,6 +33,7 @@ class Tile:
     inner: bool  # the reduced axis is the fast one in memory
     window: Window | None = None
     parts: int = 1
+    unaligned: bool = False
 
 
 def merge(accesses: Accesses, over: frozenset[Axis], order: list[Axis] | None = None) -> Accesses:
@@ -95,10 +96,19 @@ class TileChoice:
         cols = max(min(self.step, power_of_two_above(self.length)), 32)
         rows = self._enough_programs(max(self.step // cols, 1), least=1)
         parts = self._parts(rows, cols)
+        if parts > 1 and (window or self._has_odd_runs()):  # so much work on addresses needs many programs
+            cols = max(cols // 2, 32) if self.thrift == 1 else cols
+            return Tile(rows, cols, 4, False, True, window, self._parts(rows, cols, waves=4), unaligned=True)
         if parts == 1 and rows == 1:
             cols = max(cols, min(self._long_step(), power_of_two_below(self.length)))
         light = self.count * parts > 1  # a lone program has only its own threads to hide latency
         return Tile(rows, cols, warps_for(self.context, rows * cols, light), False, True, window, parts)
+
+    def _has_odd_runs(self) -> bool:
+        """Whether a row is made of runs that start between 16-byte boundaries, as a channel of 7 x 7 images is."""
+        runs = [atom for load in self.loads for atom, scale in load.node.offset.terms if scale == 1]
+        lengths = [run.modulus for run in runs if isinstance(run, Digit) and run.modulus is not None]
+        return not all(self.context.aligned(length, self.merged.width) for length in lengths)
 
     def _held_rows(self, cols: int, window: Window | None) -> Tile:
         context, area = self.context, self.context.rules.row_elements
@@ -158,7 +168,7 @@ class TileChoice:
             rows //= 2
         return rows
 
-    def _parts(self, rows: int, cols: int) -> int:
+    def _parts(self, rows: int, cols: int, waves: int = 1) -> int:
         """Split when rows are too few to fill the GPU, and a program would run for longer than a launch takes."""
         target, nbytes, programs = self.context.target, self.merged.nbytes, ceil_div(self.count, rows)
         launches_long = nbytes / programs / (target.bytes_per_launch / target.sms)
@@ -169,7 +179,7 @@ class TileChoice:
         ):
             return 1
         steps = ceil_div(self.length, cols)
-        wanted = max(self.context.rules.programs_per_sm * target.sms // programs, 1)  # all resident at once
+        wanted = max(waves * self.context.rules.programs_per_sm * target.sms // programs, 1)
         return ceil_div(steps, ceil_div(steps, wanted))
 
 
@@ -199,6 +209,6 @@ def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
     context, scans = merged.context, any(isinstance(node, Scan) for node in merged.fusion.nodes)
     long = context.estimate(reach) >= FEWEST_PREFETCHED_STEPS * tile.parts * tile.cols
     resident = ceil_div(context.estimate(product(binding.programs for binding in bindings)), context.target.sms)
-    prefetches = looped and (scans or (long and tile.parts > 1))
+    prefetches = looped and (scans or (long and tile.parts > 1 and not tile.unaligned))
     stages = stages_for(merged, bindings, min(resident, context.rules.programs_per_sm)) if prefetches else 1
     return Tiling(name, style, bindings, tile.warps, merged.fusion.stores, merged.width, stages)
