@@ -17,6 +17,12 @@ from torchfuser.schedule import compute_at, predicates, registry, segmenter
 SHARDS = 20
 
 
+def assert_close(got, want):
+    for a, b in zip(got, want, strict=True):
+        scale = 1 + (b.double().abs().max().item() if b.is_floating_point() else 0)
+        assert_same(([a], None), ([b], None), rtol=1e-4, atol=1e-4 * scale)
+
+
 def check_program(program, backend="torchfuser"):
     torch.compiler.reset()
     fn = program.function()
@@ -25,9 +31,7 @@ def check_program(program, backend="torchfuser"):
         for args in program.calls():
             (got, structure), (want, wanted_structure) = observe(compiled, copy_of(args)), observe(fn, copy_of(args))
             assert structure == wanted_structure
-            for a, b in zip(got, want, strict=True):
-                scale = 1 + (b.double().abs().max().item() if b.is_floating_point() else 0)
-                assert_same(([a], None), ([b], None), rtol=1e-4, atol=1e-4 * scale)
+            assert_close(got, want)
     return len(record.launched)
 
 
@@ -36,6 +40,18 @@ def traces_faithfully(program):
     try:
         check_program(program, "aot_eager")
     except (AssertionError, RuntimeError):
+        return False
+    return True
+
+
+def is_well_conditioned(program):
+    """A sum of inexact values may cancel, so that eager's own result is only its rounding errors."""
+    in_float64 = replace(program, lines=[line.replace(".float()", ".double()") for line in program.lines])
+    try:
+        for args in program.calls():
+            eager, truth = (observe(p.function(), copy_of(args))[0] for p in (program, in_float64))
+            assert_close(eager, [exact.to(value.dtype) for value, exact in zip(eager, truth)])
+    except AssertionError:
         return False
     return True
 
@@ -52,7 +68,7 @@ def fuzz(number, examples):
         try:
             launches.append(check_program(program))
         except (AssertionError, RuntimeError):
-            assume(traces_faithfully(program))
+            assume(traces_faithfully(program) and is_well_conditioned(program))
             raise
 
     each_program(run, number, examples)
