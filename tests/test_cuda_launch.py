@@ -197,8 +197,8 @@ def test_a_misaligned_pointer_gets_a_kernel_of_its_own(gpu):
 
 
 def test_an_input_that_is_read_past_its_end_is_aligned_first(gpu):
-    shape = (4096, 197)
-    launcher, x = launcher_of(lambda x: x.softmax(-1), torch.empty(shape)), torch.empty(4096 * 197 + 1)[1:].view(shape)
+    shape = (512, 1573)
+    launcher, x = launcher_of(lambda x: x.softmax(-1), torch.empty(shape)), torch.empty(512 * 1573 + 1)[1:].view(shape)
     assert launcher.__self__.kernel.overread == (0,)
     launcher(0, 1, (x, torch.empty(shape)), ())
     assert x.data_ptr() % 16 and gpu.launches[0].arguments[0] % 16 == 0
