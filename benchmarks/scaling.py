@@ -23,6 +23,8 @@ from benchmarks.compile_time import our_cpu_seconds
 from torchfuser.debug.report import Report
 from torchfuser.frontend.pipeline import Planner
 
+RUNS = 3  # single times differ by a third on a shared machine
+
 
 class Layer(nn.Module):
     def __init__(self, width, following):
@@ -82,7 +84,7 @@ def main():
         for differ in (False, True):
             rows = []
             for layers in (few, 10 * few):
-                spent, report, kernels = pool.submit(seconds, layers, differ).result()
+                spent, report, kernels = min(pool.submit(seconds, layers, differ).result() for _ in range(RUNS))
                 memory = pool.submit(megabytes, layers, differ).result()
                 rows.append((spent, memory))
                 name = f"{layers} {'different' if differ else 'equal'}"
