@@ -179,4 +179,5 @@ def test_fifty_training_steps_follow_eager():
         got = train(ours, lambda fn: torch.compile(fn, backend="torchfuser"))
     want = train(eager, lambda fn: fn)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=0)
-    assert want[-1] < want[0] / 2 and len(record.plans) == 4 and len(record.launched) > 100  # then it replays
+    assert want[-1] < want[0] / 2 and len(record.plans) == 4
+    assert len(record.launched) > (100 if DEVICE == "cuda" else 1000)  # a replay calls no launcher

@@ -44,10 +44,10 @@ class TritonWriter(Printer):
 
         self.indent = "    "
         self._locate_program()
-        if self.tiling.serial:
-            self.write(nest.body)
-        else:
+        if self.split and not self.split.looped:
             self.block(nodes, {})
+        else:
+            self.write(nest.body)
 
     def _locate_program(self) -> None:
         if self.wide:

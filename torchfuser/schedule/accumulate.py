@@ -76,11 +76,12 @@ def _one_pass(reductions: list[Reduce], tiling: Tiling, results: dict[Node, Expr
         step[reduction] = (_in_tile if reduction in by_block else _lanes)(op, value, serial)
         spans = step[reduction].axes.union(*(carries[anchor].axes for anchor in anchors))
         carries[reduction] = Carry(f"running_{op}{len(results) + len(carries)}", identity(op, value.dtype), spans)
-        after = [merged[anchor] for anchor in anchors]
-        parts = [rebase(reduction, t[reduction], [t[anchor] for anchor in anchors], after) for t in (carries, step)]
-        merged[reduction] = combine(op, *parts)
+        before, added, after = ([table[anchor] for anchor in anchors] for table in (carries, step, merged))
         if reduction.rule == "variance" and reduction not in by_block:
-            merged[reduction] = welford(carries[reduction], *(t[anchor] for t in (carries, step) for anchor in anchors))
+            merged[reduction] = welford(carries[reduction], *before, *added)
+        else:
+            so_far = rebase(reduction, carries[reduction], before, after)
+            merged[reduction] = combine(op, so_far, rebase(reduction, step[reduction], added, after))
 
     fold = Fold(tuple(carries.values()), tuple(merged.values()))
     for reduction in reductions:

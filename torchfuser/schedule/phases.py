@@ -54,7 +54,7 @@ class Split:
 
         early = [[store for store in wide if self.passes[store] == n and not waits(store)] for n in range(count)]
         last += [store for store in wide if self.passes[store] < count and waits(store)]
-        self.reloads = self._hand_over(last, early[0], [r for r in reductions if self.passes[r] == 1])
+        self.reloads = self._hand_over(last, early[0], [r for r in reductions if self.passes[r] == 1]) if last else {}
         partials = [
             self._partial_phase(number, [r for r in reductions if self.passes[r] == number], stores)
             for number, stores in enumerate(early, 1)
@@ -96,7 +96,7 @@ class Split:
             return nbytes + (elements * kept.dtype.itemsize * (1 if kept in stored else 2) if kept else 0)
 
         best = min(candidates[-MOST_CANDIDATES:], key=traffic, default=None)
-        if best is None or not last or traffic(best) > 0.9 * traffic(None):
+        if best is None or traffic(best) > 0.9 * traffic(None):
             return {}
         if best not in stored:
             stores.append(stored.setdefault(best, self._scratch("kept", best, list(self.order))))

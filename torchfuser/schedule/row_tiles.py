@@ -105,7 +105,7 @@ class TileChoice:
         return Tile(rows, cols, warps_for(self.context, rows * cols, light), False, True, window, parts)
 
     def _has_odd_runs(self) -> bool:
-        """Whether a row is made of runs that start between 16-byte boundaries, as a channel of 7 x 7 images is."""
+        """Whether a row is made of runs that start between 16-byte boundaries, as a channel of 35 x 35 images is."""
         runs = [atom for load in self.loads for atom, scale in load.node.offset.terms if scale == 1]
         lengths = [run.modulus for run in runs if isinstance(run, Digit) and run.modulus is not None]
         return not all(self.context.aligned(length, self.merged.width) for length in lengths)
