@@ -14,6 +14,9 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.accuracy", "tests.harness", "tests.fuzzing")
 
+# These hold plans to their text or their shape, which an option is meant to change. So --option spares them.
+ABOUT_DEFAULT_PLANS = ("tests/codegen/test_snapshots.py", "tests/codegen/test_gpus.py", "tests/test_docs.py")
+
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail at once if there is no CUDA device")
@@ -35,7 +38,8 @@ def pytest_runtest_setup(item):
 def _fresh_state(monkeypatch, tmp_path, request):
     from torchfuser.frontend import options
 
-    if switched_on := dict.fromkeys(request.config.getoption("--option"), True):
+    switched_on = dict.fromkeys(request.config.getoption("--option"), True)
+    if switched_on and not request.node.nodeid.startswith(ABOUT_DEFAULT_PLANS):
         monkeypatch.setattr(options.Options, "__init__", partialmethod(options.Options.__init__, **switched_on))
     monkeypatch.setenv("TORCHFUSER_CACHE_DIR", str(tmp_path / "cache"))
     torch.compiler.reset()

@@ -4,6 +4,7 @@ Every buffer that a host program allocates is poisoned and surrounded by guard b
 interpreter, every access is also checked against the tensors of its launch, no element may be
 written twice or be touched both by an atomic and otherwise, and programs run in a shuffled order.
 Only a scatter, whose indices may repeat, may write an element twice, and then with the same bits.
+A kernel that starts early may touch nothing before it has waited.
 """
 
 import random
@@ -57,6 +58,7 @@ class Record:
     launched: list = field(default_factory=list)  # kernels, in order
     planning_seconds: float = 0.0  # of CPU time
     traffic: list = field(default_factory=list)  # per launch: the addresses that each load and store touched
+    prefetched: list = field(default_factory=list)  # batches of addresses
 
     @property
     def launches(self):
@@ -91,22 +93,30 @@ def _span_bytes(shape, strides, itemsize):
 
 
 @contextmanager
-def _checked_accesses(kernel, tensors, sites, scatters):
-    ranges, stored = [], defaultdict(list)
+def _checked_accesses(kernel, tensors, sites, record):
+    ranges, stored, scatters = [], defaultdict(list), record.may_scatter(kernel)
     for number, tensor in enumerate(tensors):
         start, nbytes = tensor.data_ptr(), _span_bytes(tensor.shape, tensor.stride(), tensor.element_size())
         if tensor.untyped_storage().nbytes() > nbytes:  # as_strided may reach all of it
             start, nbytes = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
         ranges.append((start, start + nbytes + (15 if number in kernel.overread else 0)))
-    builder = triton_interpreter.builder
+    builder, waited = triton_interpreter.builder, set()
+    is_inside = lambda addresses: any(start <= addresses.min() and addresses.max() < end for start, end in ranges)
+
+    def overlap_step(name, *pointers):
+        if name == "wait_for_launches":
+            waited.add(builder.grid_idx[0])
+        elif name == "prefetch_to_l2":
+            record.prefetched.append(addresses := pointers[0].handle.data.reshape(-1))
+            assert is_inside(addresses), f"a stray prefetch in\n{kernel.code}"
 
     def watched(kind, original, mask_at):
         def access(*args):
             mask = numpy.broadcast_to(args[mask_at].data, args[0].data.shape)
             addresses = args[0].data[mask]
             if addresses.size:
-                low, high = int(addresses.min()), int(addresses.max())
-                assert any(start <= low and high < end for start, end in ranges), f"a stray {kind} in\n{kernel.code}"
+                assert is_inside(addresses), f"a stray {kind} in\n{kernel.code}"
+                assert not kernel.overlaps or builder.grid_idx[0] in waited, f"an early {kind} in\n{kernel.code}"
                 lines, frame = [], sys._getframe()
                 while frame:
                     lines += [frame.f_lineno] * frame.f_code.co_filename.startswith("<torchfuser")
@@ -134,6 +144,7 @@ def _checked_accesses(kernel, tensors, sites, scatters):
     ]
     with (
         mock.patch.object(triton_interpreter, "_patches", lambda: patches),
+        mock.patch.object(interpreter, "overlap_step", overlap_step),
         mock.patch.object(builder, "create_masked_load", watched("load", builder.create_masked_load, 1)),
         mock.patch.object(builder, "create_masked_store", watched("store", builder.create_masked_store, 2)),
     ):
@@ -179,7 +190,7 @@ def recording(target=None, audit=True):
                 raw[:BAND] = raw[-BAND:] = POISON
             with ExitStack() as stack:
                 if audit and DEVICE == "cpu":
-                    stack.enter_context(_checked_accesses(kernel, tensors, sites, record.may_scatter(kernel)))
+                    stack.enter_context(_checked_accesses(kernel, tensors, sites, record))
                 launch(stream, programs, tensors, numbers)
             record.launched.append(kernel)
             record.traffic.append(sites)

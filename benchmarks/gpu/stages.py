@@ -110,6 +110,7 @@ STAGES = {
     "fitted": partial(kernel_race, WORKLOADS, MANY, fresh=False),
     "fresh_regions": partial(kernel_race, REGIONS, FEW, fresh=True),
     "options": partial(model_race, LAUNCH_BOUND, MANY, contenders=(backends.OURS, *backends.OUR_VARIANTS)),
+    "decoder_options": partial(model_race, DECODERS, FEW, contenders=(backends.OURS, "overlap_launches")),
     "host": host_cost,
     "compile": compile_time,
     "refit": refit,

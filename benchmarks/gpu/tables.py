@@ -20,6 +20,7 @@ KERNEL_STAGES = {
     "fresh_regions": "Regions at fresh sizes",
 }
 MODEL_STAGES = {"models": "Launch-bound models", "training": "Large training steps", "decoders": "Decoders"}
+OPTION_STAGES = {"options": "torchfuser's options", "decoder_options": "Decoders with `overlap_launches`"}
 
 KERNEL_TOLERANCE = 3e-2  # the relative distance from eager's results: a few roundings to bfloat16
 MODEL_TOLERANCE = 1e-1  # such roundings add up over the layers
@@ -258,7 +259,7 @@ def closing(results: dict) -> Iterator[str]:
 def markdown(results: dict) -> str:
     """The summaries come last, where a terminal shows them."""
     sections = list(heading(results))
-    details = KERNEL_STAGES | MODEL_STAGES | {"options": "torchfuser's options", "host": "The host's time for a call"}
+    details = KERNEL_STAGES | MODEL_STAGES | OPTION_STAGES | {"host": "The host's time for a call"}
     for stage, title in details.items():
         sections += time_table(results, stage, title)
     for section in (inside_table, compile_table, refit_table, suite_table, kernel_summary, model_summary, closing):

@@ -17,6 +17,7 @@ from torchfuser.debug.check import checking
 from torchfuser.debug.dump import Dump
 from torchfuser.errors import compiling
 from torchfuser.frontend.options import Options
+from torchfuser.frontend.overlapping import overlapping
 from torchfuser.frontend.planning import NoTileFits, make_plan
 from torchfuser.frontend.tuning import Tuner
 from torchfuser.fusion.partition import Group, partition
@@ -76,6 +77,8 @@ class Planner:
     def plan(self, example: Example) -> tuple[Plan, HostProgram]:
         began = time.perf_counter()
         plan = self._plan_within(Context(self.target, example))
+        if self.options.overlap_launches:
+            plan = overlapping(plan)
         plan.size_classes = size_classes(self.graph, example) if self.options.products != "library" else []
         branched = self.options.replay and self.options.parallel_branches
         program = write_host_program(plan, self.checked, branched)

@@ -392,6 +392,24 @@ def loops_in(body: Iterable[Statement]) -> Iterator[Loop]:
             yield from loops_in(statement.body)
 
 
+@dataclass(frozen=True)
+class Prefetch:
+    """Asks the L2 for one element for each value of `request`, and for its neighbours with it."""
+
+    tensor: Tensor
+    request: Axis
+    offset: Index  # past an edge it may leave the tensor, and is then clamped
+    programs: int | None  # how many of the first do so, unless all do
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """What a program does before it waits for the launches ahead of it. Its whole body comes after that."""
+
+    releases: bool  # it lets the next launch start
+    prefetches: tuple[Prefetch, ...]
+
+
 @dataclass(eq=False, repr=False)  # spelled out, a value that shares its operands may take exponential room
 class LoopNest:
     tiling: Tiling
@@ -400,6 +418,7 @@ class LoopNest:
     # nest/finish.py decides these.
     policies: dict[Load | Store, Policy] = field(default_factory=dict)  # of the accesses outside loops
     interior: Interior | None = None  # only if there is no loop
+    overlap: Overlap | None = None  # only if it may start before the launches ahead of it have ended
 
     @property
     def loops(self) -> list[Loop]:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from torchfuser.ir.expr import TRUE, Apply, Below, Const, Expr, Load, Position, Reduce, Scalar
@@ -18,7 +18,9 @@ from torchfuser.ir.nest import (
     Lanes,
     Loop,
     LoopNest,
+    Overlap,
     Policy,
+    Prefetch,
     Running,
     Statement,
     Store,
@@ -27,7 +29,7 @@ from torchfuser.ir.nest import (
     needs,
     nodes_in,
 )
-from torchfuser.ir.node import Node
+from torchfuser.ir.node import Node, postorder
 from torchfuser.ir.ranged import Ranged, Step
 from torchfuser.ir.scan import Collective, Scan, Sort
 from torchfuser.ir.sizes import Size, magnitude, size_text, tidy
@@ -199,6 +201,15 @@ class Printer:
         return call(node.op, *(text[arg] for arg in node.args))
 
 
+def inline(index: Index, known: Mapping[Node, Text]) -> str:
+    """As one expression, which names none of its parts."""
+    printer = Printer(lambda node: node.operands)
+    printer.text.update(known)
+    for node in postorder([index], known):
+        printer.text[node] = printer.render(node)
+    return printer.text[index].source
+
+
 def _stem(node: Node) -> str:
     if isinstance(node, Expr) and str(node.dtype) == "torch.bool" and not isinstance(node, Load):
         return "mask"
@@ -219,10 +230,23 @@ class NestPrinter(Printer):
 
     def write(self) -> None:
         nest = self.nest
+        if nest.overlap:
+            self._overlap(nest.overlap)
         if nest.interior:
             self._both_copies(nest.interior, nest.body, {})
         else:
             self._body(nest.body, {})
+
+    def _overlap(self, overlap: Overlap) -> None:
+        if overlap.releases:
+            self.command("release_dependents")
+        for programs in dict.fromkeys(prefetch.programs for prefetch in overlap.prefetches):
+            if programs is not None:
+                self.emit(f"if program < {programs}:")
+            with nullcontext() if programs is None else self.indented():
+                for prefetch in (prefetch for prefetch in overlap.prefetches if prefetch.programs == programs):
+                    self.command("prefetch_to_l2", self.prefetched(prefetch))
+        self.command("wait_for_launches")
 
     def _statement(self, statement: Statement) -> None:
         if isinstance(statement, Loop):
@@ -285,6 +309,12 @@ class NestPrinter(Printer):
         return self.policies.get(access, Policy())
 
     # The spelling of a nest. The Triton writer overrides these.
+
+    def command(self, name: str, *args: Text | str) -> None:
+        self.emit(call(name, *args).source)
+
+    def prefetched(self, prefetch: Prefetch) -> str:
+        return f"{prefetch.tensor}[{inline(prefetch.offset, {})}] for request < {prefetch.request.extent}"
 
     def initial(self, carry: Carry) -> str:
         return carry.initial.text

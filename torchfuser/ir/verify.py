@@ -21,7 +21,7 @@ from torchfuser.ir.nest import (
     needs,
     nodes_in,
 )
-from torchfuser.ir.node import Node
+from torchfuser.ir.node import Node, nodes_of
 from torchfuser.ir.scan import Scan, Sort
 
 
@@ -29,6 +29,10 @@ def verify(nest: LoopNest) -> None:
     _verify_body(nest, nest.body, set(), ())
     stores = [node for node in nest.nodes() if isinstance(node, Store)]
     _require(sorted(map(id, stores)) == sorted(map(id, nest.tiling.stores)), nest, "a store is lost or repeated")
+    for prefetch in nest.overlap.prefetches if nest.overlap else ():
+        known = {prefetch.request, *(binding.part for binding in nest.tiling.bindings)}
+        is_known = prefetch.offset.axes <= known and not nodes_of(Load, [prefetch.offset])
+        _require(is_known, nest, "a prefetch needs a value that is known only after the wait")
     if nest.interior:
         _require(not nest.loops, nest, "a loop is missing from the interior copy")
         _verify_interior(nest, nest.interior, list(nest.nodes()), (), set())

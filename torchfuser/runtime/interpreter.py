@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torchfuser.codegen.triton import instructions, packed_instructions
+from torchfuser.codegen.triton import instructions, packed_instructions, waits
 from torchfuser.codegen.triton.kernel import Kernel
 from torchfuser.compat.triton_interpreter import elementwise, load_kernel, run_programs, scalar
 from torchfuser.compat.triton_types import TRITON_TYPES
@@ -20,12 +20,17 @@ def program_order(programs: int) -> Sequence[int]:
     return range(programs)
 
 
+def overlap_step(name: str, *args: Any) -> None:
+    """Here no launch overlaps another, and there is no L2. Tests replace this to see what comes before the wait."""
+
+
 class Interpreted:
     """Is called as `cuda.Launcher.launch` is. Memory on a GPU is copied to the host, and back afterwards."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
         helpers = {name: _HELPERS[name] for name in (*instructions.HELPERS, *packed_instructions.HELPERS)}
+        helpers |= {name: lambda *args, name=name: overlap_step(name, *args) for name in waits.OVERLAP_HELPERS}
         self.function = load_kernel(kernel.name, kernel.code, {"libdevice": _Libdevice(), **helpers})
 
     def __call__(self, _stream: Any, programs: int, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchfuser.codegen.host.writer import HostProgram
-from torchfuser.codegen.triton.kernel import Kernel, overlapping
+from torchfuser.codegen.triton.kernel import Kernel
 from torchfuser.compat import cuda_bindings
 from torchfuser.compat.generated_source import run_generated_source
 from torchfuser.errors import TorchfuserError
@@ -23,8 +23,6 @@ from torchfuser.runtime.replay.pieces import InPieces
 log = logging.getLogger(__name__)
 
 Runnable = Callable[[list[Any]], Any]
-
-OVERLAP_CAPABILITY = 90  # from which CUDA has programmatic dependent launch
 
 
 def interpreting() -> bool:
@@ -51,7 +49,7 @@ class Linked:
         self.empty = memory.allocator(device)
         gpu = self.gpu = gpu_index(device)
         interpreted = gpu is None
-        self.overlap = overlap and target.capability >= OVERLAP_CAPABILITY and not interpreted
+        self.overlap = overlap and any(kernel.overlaps for kernel in program.kernels)
         names = {
             "Empty": self.empty,
             **memory.HOST_NAMES,
@@ -62,8 +60,7 @@ class Linked:
             "UserLines": program.user_lines,
         }
         for kernel in program.kernels:
-            launched = overlapping(kernel) if self.overlap else kernel
-            names[kernel.name] = _launcher(launched, device, target.capability, interpreted)
+            names[kernel.name] = _launcher(kernel, device, target.capability, interpreted)
         self.run = run_generated_source(program.source, names | provided)["run"]
         self.pieces = [(Linked(piece, device, target, overlap), slots) for piece, slots in program.pieces]
 

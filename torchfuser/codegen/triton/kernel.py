@@ -81,16 +81,12 @@ def generate(nests: Sequence[LoopNest], ops: Sequence[str], context: Context) ->
     code = "\n\n@triton.jit\n".join([spelling.PRELUDE, *helpers, *sections, f"def {name}{entry}"])
     overread = {tensor for nest in nests for tensor in nest.predicates.overread}
     kernel = Kernel(name, code, *types, warps, tuple(n for n, tensor in enumerate(tensors) if tensor in overread))
+    if all(nest.overlap for nest in nests):
+        kernel = replace(kernel, overlaps=True)
     if max(map(most_shared_bytes, nests)) > context.target.shared_bytes:
         kernel = replace(kernel, shared_limit=context.target.shared_bytes)
     assumptions = tuple(dict.fromkeys(a for writer in writers for a in writer.parameters.assumptions))
     return Invocation(kernel, tuple(tensors), tuple(numbers), ends[-1], assumptions)
-
-
-def overlapping(kernel: Kernel) -> Kernel:
-    """For programmatic dependent launch. It touches no memory before it has waited, so any order stays right."""
-    waits = r"\g<0>    tl.extra.cuda.gdc_wait()\n    tl.extra.cuda.gdc_launch_dependents()\n"
-    return replace(kernel, code=re.sub(rf"(?m)^def {kernel.name}\(.*\n", waits, kernel.code), overlaps=True)
 
 
 def _after_name(signature: str, body: Sequence[str]) -> str:

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from torchfuser.codegen.triton import instructions, packed_instructions
+from torchfuser.codegen.triton import instructions, packed_instructions, waits
 from torchfuser.compat.float8 import float8_code, float8_overflow_code
 from torchfuser.ir.expr import Apply, Const, Reduce
 from torchfuser.ir.printer import INFIX, UNARY, Text, call, infix
@@ -19,6 +19,7 @@ FLOAT8_CAPABILITY = 89  # from which a GPU converts to them
 HELPERS = {
     **instructions.HELPERS,
     **packed_instructions.HELPERS,
+    **waits.OVERLAP_HELPERS,
     # tl.max and tl.min skip NaN.
     "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
     "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",

@@ -13,12 +13,24 @@ from torchfuser.codegen.triton import collectives, instructions, regrouped_loads
 from torchfuser.codegen.triton.parameters import Parameters
 from torchfuser.ir.expr import TRUE, Apply, Const, Expr, Load, Position, Reduce, Scalar, position
 from torchfuser.ir.index import ZERO, Axis, Guarded, Index, Lookup
-from torchfuser.ir.nest import Atomic, Binding, Carry, Interior, Lanes, Loop, LoopNest, Store, Stretch, Transfer
+from torchfuser.ir.nest import (
+    Atomic,
+    Binding,
+    Carry,
+    Interior,
+    Lanes,
+    Loop,
+    LoopNest,
+    Prefetch,
+    Store,
+    Stretch,
+    Transfer,
+)
 from torchfuser.ir.node import Node
-from torchfuser.ir.printer import ADD, UNARY, NestPrinter, Text, call, infix
+from torchfuser.ir.printer import ADD, UNARY, NestPrinter, Text, call, infix, inline
 from torchfuser.ir.ranged import Step
 from torchfuser.ir.scan import Scan, Sort
-from torchfuser.ir.sizes import Size
+from torchfuser.ir.sizes import Size, last_offset, power_of_two_above
 from torchfuser.schedulers.context import Context
 
 _TAKES_LITERALS = frozenset("add sub mul div quotient remainder eq ne lt le gt ge where fma maximum minimum".split())
@@ -126,6 +138,19 @@ class TritonWriter(NestPrinter):
             value = infix("add", start, lanes) if start else lanes
         self.emit(f"{axis.name} = {value.source}")
         return Text(axis.name)
+
+    def command(self, name: str, *args: Text | str) -> None:
+        self.helpers.add(name)
+        super().command(name, *args)
+
+    def prefetched(self, prefetch: Prefetch) -> str:
+        tensor, request = prefetch.tensor, prefetch.request
+        count, name = power_of_two_above(request.extent), self.fresh(request.name)
+        lanes = f"tl.arange(0, {count}).to(tl.int64)" if self.wide else f"tl.arange(0, {count})"
+        self.emit(f"{name} = {lanes}" if count == request.extent else f"{name} = {lanes} % {request.extent}")
+        known: dict[Node, Text] = {b.part: self.part.get(b.part, Text("0")) for b in self.tiling.bindings}
+        offset, last = inline(prefetch.offset, known | {request: Text(name)}), last_offset(tensor.shape, tensor.strides)
+        return f"{self.parameters.tensors[tensor]} + tl.minimum(tl.maximum({offset}, 0), {last})"
 
     def initial(self, carry: Carry) -> str:
         return spelling.typed_constant(carry.initial, self._shape(carry.axes)).source
