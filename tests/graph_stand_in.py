@@ -215,7 +215,7 @@ class _RecordingAten(TorchDispatchMode):
             return (kwargs or {}).get("out", args[0])
         with FakeTensorMode(allow_non_fake_inputs=True):
             traced = op(*args, **kwargs or {})
-        results = tree_map_only(torch.Tensor, lambda t: self.device.empty(t.shape, t.stride(), t.dtype), traced)
+        results = tree_map_only(torch.Tensor, lambda t: self.device.empty(tuple(t.shape), t.stride(), t.dtype), traced)
         places = list(map(by_address, tensors(results)))
         enqueue(lambda: [place.copy_(value) for place, value in zip(places, tensors(op(*raw_args, **raw_kwargs)))])
         return results

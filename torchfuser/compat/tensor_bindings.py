@@ -11,4 +11,5 @@ empty_strided_cpu = _guards._empty_strided_cpu
 empty_strided_cuda = _guards._empty_strided_cuda
 
 # Takes a tensor, a shape, strides, and optionally an offset that is added to the tensor's own.
+# Like the others, on torch 2.16 it refuses a torch.Size.
 reinterpret = _guards._reinterpret_tensor

@@ -1,7 +1,7 @@
 """What AOTAutograd calls, and the choice among a graph's plans when its sizes are dynamic."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
@@ -18,19 +18,21 @@ from torchfuser.frontend.options import Options
 from torchfuser.frontend.pipeline import Planner
 from torchfuser.frontend.subgraph import Subgraph
 from torchfuser.ir.target import Example, Target
-from torchfuser.runtime.boundary.arguments import Conformed
 from torchfuser.runtime.boundary.complex_views import ComplexViews
-from torchfuser.runtime.boundary.shared_results import Pairs, sharing_versions
+from torchfuser.runtime.boundary.handover import Receiving, Saving
+from torchfuser.runtime.boundary.shared_results import Pairs
+from torchfuser.runtime.boundary.sized import Sized, SizedFor
 from torchfuser.runtime.program import Linked, Runnable, add_user_line
 
 MOST_REMEMBERED_SIZES = 4096  # only bounds memory: sizes that are forgotten choose among the same plans again
 
 
 class CompiledGraph(Storable):
-    def __init__(self, run: Runnable, *recipe: Any) -> None:
+    def __init__(self, run: Runnable, sized_for: SizedFor | None, *recipe: Any) -> None:
+        """Without `sized_for`, it can only be run whole."""
         super().__init__(*recipe)
         self._boxed_call = True
-        self.run = run
+        self.run, self.sized_for = run, sized_for
 
     def __call__(self, args: Any) -> Any:
         try:
@@ -43,11 +45,11 @@ class CompiledGraph(Storable):
 def compile_graph(planner: Planner) -> CompiledGraph:
     plans, views = _Plans(planner), planner.complex_views
     if planner.graph.bindings:
-        return CompiledGraph(views.around(plans.run), compile_graph, planner)
+        return _compiled(lambda args: plans.sized_for(args).run(args), plans.sized_for, views, compile_graph, planner)
     linked = plans.link(*planner.plan(Example()))
-    run = _runnable(linked, {}, plans.may_replay, planner.shared_results)
-    settings = planner.graph.device, planner.target, planner.options
-    return CompiledGraph(views.around(run), _restore_static, linked.program, planner.shared_results, views, *settings)
+    sized = Sized(linked, {}, plans.may_replay, planner.shared_results)
+    recipe = linked.program, planner.shared_results, views, planner.graph.device, planner.target, planner.options
+    return _compiled(sized.run, lambda args: sized, views, _restore_static, *recipe)
 
 
 def _restore_static(
@@ -58,17 +60,24 @@ def _restore_static(
     target: Target,
     options: Options,
 ) -> CompiledGraph:
-    run = _runnable(Linked(program, device, target, options.overlap_launches), {}, options.replay, shared_results)
-    return CompiledGraph(views.around(run), _restore_static, program, shared_results, views, device, target, options)
+    sized = Sized(Linked(program, device, target, options.overlap_launches), {}, options.replay, shared_results)
+    recipe = program, shared_results, views, device, target, options
+    return _compiled(sized.run, lambda args: sized, views, _restore_static, *recipe)
 
 
-def _runnable(linked: Linked, sizes: Mapping[str, Any], may_replay: bool, shared_results: Pairs) -> Runnable:
-    run = linked.at(sizes, may_replay)
-    if linked.program.expected:
-        run = Conformed(run, linked.program.expected, sizes)
-    if shared_results:
-        run = sharing_versions(run, shared_results)
-    return run
+def _compiled(run: Runnable, sized_for: SizedFor, views: ComplexViews, *recipe: Any) -> CompiledGraph:
+    return CompiledGraph(views.around(run), sized_for if views == ComplexViews() else None, *recipe)
+
+
+def as_forward(graph: Any, saved: frozenset[int]) -> Any:
+    """With the handover of saved tensors, which are the results in these places. `explain`'s graphs never run."""
+    sized_for = getattr(graph, "sized_for", None)
+    return CompiledGraph(Saving(sized_for, saved), None, as_forward, graph, saved) if sized_for else graph
+
+
+def as_backward(graph: Any) -> Any:
+    sized_for = getattr(graph, "sized_for", None)
+    return CompiledGraph(Receiving(sized_for), None, as_backward, graph) if sized_for else graph
 
 
 @dataclass(frozen=True)
@@ -87,14 +96,14 @@ class _Plans:
         self.planner, self.options = planner, planner.options
         self.may_replay = self.options.replay and not planner.checked
         self.variants: list[_Variant] = []
-        self.chosen: dict[tuple[Any, ...], Runnable] = {}
+        self.chosen: dict[tuple[Any, ...], Sized] = {}
         self.lock = threading.Lock()
         self.subgraphs = {id(module): Subgraph(module, self._compile_subgraph) for module in planner.subgraphs}
         self.measure: Callable[..., Any] = run_generated_source(write_measure(planner.graph), {})["measure"]
 
-    def run(self, args: list[Any]) -> Any:
+    def sized_for(self, args: list[Any]) -> Sized:
         sizes = self.measure(args)
-        return (self.chosen.get(sizes) or self._choose(sizes))(args)
+        return self.chosen.get(sizes) or self._choose(sizes)
 
     def link(self, plan: Plan, program: HostProgram) -> Linked:
         program = self._with_subgraphs(program)
@@ -112,14 +121,14 @@ class _Plans:
             Planner(module, "subgraph", outer.graph.device, outer.target, self.options, outer.is_interpreted)
         )
 
-    def _choose(self, sizes: tuple[Any, ...]) -> Runnable:
+    def _choose(self, sizes: tuple[Any, ...]) -> Sized:
         values = dict(zip(self.planner.graph.bindings, sizes))
         with self.lock:
             variant = self._variant_for(values)
             if len(self.chosen) >= MOST_REMEMBERED_SIZES:
                 self.chosen.clear()
-            run = self.chosen[sizes] = _runnable(variant.linked, values, self.may_replay, self.planner.shared_results)
-        return run
+            sized = self.chosen[sizes] = Sized(variant.linked, values, self.may_replay, self.planner.shared_results)
+        return sized
 
     def _variant_for(self, values: dict[str, Any]) -> _Variant:
         valid = [variant for variant in self.variants if eval(variant.valid, {}, values)]

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchfuser.compat import wide_products
 from torchfuser.compat.configs import changed_config
+from torchfuser.frontend.compiled import as_backward, as_forward
 from torchfuser.frontend.options import Options
 from torchfuser.lowering.symbols import overlaps_as_traced
 from torchfuser.passes.chunking.body import expand_bodies
@@ -19,7 +20,7 @@ from torchfuser.passes.dynamo.item_indices import select_by_items
 from torchfuser.passes.dynamo.replaced_calls import replace_calls
 from torchfuser.passes.dynamo.scan_results import separate_scan_results
 from torchfuser.passes.joint.attention_seeds import drop_unused_seeds
-from torchfuser.passes.joint.borrowing import Unsaved, saved_aliases, unsaved_in_eager
+from torchfuser.passes.joint.borrowing import Unsaved, saved_aliases, saved_places, unsaved_in_eager
 from torchfuser.passes.joint.channels_last import use_channels_last
 from torchfuser.passes.joint.saving import saving_for, split_forward_and_backward
 from torchfuser.passes.tracing.rules import corrected_tracing, decomposition_table
@@ -63,10 +64,11 @@ def trace(
             remember_aliases(context.fw_metadata, saved_aliases(aten_module.graph, unsaved[-1], module))
             # No saved tensor is ever overwritten, so AOTAutograd need not forbid retain_graph=True.
             context.fw_metadata.bw_donated_idxs = []
-        return compile_aten("forward", aten_module)
+        saved = saved_places(aten_module.graph, unsaved[-1])
+        return as_forward(compile_aten("forward", aten_module), saved)
 
     def backward(aten_module: GraphModule, _inputs: Any) -> Any:
-        return compile_aten("backward", aten_module)
+        return as_backward(compile_aten("backward", aten_module))
 
     if interpreting():
         wide_products.provide_on_cpu()

@@ -48,6 +48,17 @@ def wrap_saved_tensors(function: Any, wrap: Callable[[Method], Method]) -> None:
     context_class.saved_tensors = property(wrap(context_class.saved_tensors.__get__))
 
 
+def before_compiled_autograd(function: Any, prepare: Callable[[list[Any]], None]) -> None:
+    """`prepare` gets a context's SavedTensor objects. Compiled autograd asks for a key just before it collects them."""
+    key_of = function._compiled_autograd_key
+
+    def prepared_key(context: Any) -> Any:
+        prepare(context._raw_saved_tensors)
+        return key_of(context)
+
+    function._compiled_autograd_key = staticmethod(prepared_key)
+
+
 def divert_backward(
     function: Any, when: Callable[[Sequence[Any]], bool], ours: Callable[[Backward, Any, Sequence[Any]], Any]
 ) -> None:

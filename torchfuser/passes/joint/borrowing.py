@@ -92,6 +92,12 @@ def save_copies(forward: Graph, backward: Graph, copied: Unsaved) -> None:
     forward.output_node().args = (tuple(outputs),)
 
 
+def saved_places(forward: Graph, unsaved: Unsaved) -> frozenset[int]:
+    """Of the results that go through `save_for_backward`. Others, as in eager, are kept without a version."""
+    saved = list(enumerate(_outputs(forward)))[unsaved.result_count :]
+    return frozenset(n for n, node in saved if is_tensor(node) and not node.meta.get("saved_tensor_with_no_vc_check"))
+
+
 def saved_aliases(forward: Graph, unsaved: Unsaved, traced: GraphModule) -> SavedAliases:
     """Where saved tensors share memory with the user's. `traced` is Dynamo's graph, which knows the inputs' names."""
     outputs, borrowable = _outputs(forward), unsaved.nodes(forward)
@@ -99,9 +105,8 @@ def saved_aliases(forward: Graph, unsaved: Unsaved, traced: GraphModule) -> Save
     places = [place for place in range(unsaved.result_count) if is_tensor(outputs[place])]
     owners = {base_of(outputs[place]): place for place in sorted(places, key=lambda place: not is_view(outputs[place]))}
     aliases = SavedAliases([], [])
-    for number, node in enumerate(outputs[unsaved.result_count :]):
-        if not is_tensor(node) or node.meta.get("saved_tensor_with_no_vc_check"):  # eager compares no version either
-            continue
+    for place in sorted(saved_places(forward, unsaved)):
+        number, node = place - unsaved.result_count, outputs[place]
         base = base_of(node)
         if base.op != "placeholder" and base in owners and (is_view(node) or node is not outputs[owners[base]]):
             aliases.shared.append(Shared(number, owners[base] - unsaved.result_count))

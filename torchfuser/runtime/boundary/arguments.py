@@ -15,6 +15,7 @@ from torchfuser.errors import WrongSavedTensor
 from torchfuser.ir.sizes import evaluate
 from torchfuser.ir.tensor import Expected
 from torchfuser.runtime import memory
+from torchfuser.runtime.replay.results import picker
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -24,12 +25,12 @@ class _Accepted:
     """Arguments that needed no copy. Others that are like them pass in one call to C++."""
 
     matches: Callable[..., bool]
-    places: list[int]  # of the tensors that `matches` takes, which are all distinct
+    pick: Callable[[list[Any]], tuple[Any, ...]]  # the tensors that `matches` takes, which are all distinct
     repeats: list[tuple[int, int]]  # the place of each other tensor, and the first place of the same one
     starts: list[tuple[int, int]]  # the place of each tensor whose storage offset matters, and that offset
 
     def are_like(self, args: list[Any]) -> bool:
-        if not self.matches(*map(args.__getitem__, self.places)):
+        if not self.matches(*self.pick(args)):
             return False
         if self.repeats and any(args[place] is not args[first] for place, first in self.repeats):
             return False
@@ -63,8 +64,12 @@ class Conformed:
             if expected.start is not None:
                 starts.append((place, evaluate(expected.start, self.sizes)))
         if not copied:
-            places = list(first_places.values())
-            self.accepted = _Accepted(matcher_for([args[place] for place in places]), places, repeats, starts)
+            pick = picker(list(first_places.values()))
+            self.accepted = _Accepted(matcher_for(pick(args)), pick, repeats, starts)
+
+
+def is_as_traced(given: torch.Tensor, expected: Expected, sizes: Mapping[str, Any]) -> bool:
+    return _conformed(given, expected, sizes) is given
 
 
 def _conformed(given: torch.Tensor, expected: Expected, sizes: Mapping[str, Any]) -> torch.Tensor:

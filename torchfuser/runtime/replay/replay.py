@@ -27,7 +27,7 @@ from torchfuser.lowering.ops.random import SEED_RANGE
 from torchfuser.runtime.memory import span_bytes
 from torchfuser.runtime.replay import pool
 from torchfuser.runtime.replay.graphs import Graph
-from torchfuser.runtime.replay.results import NotReplayable, Results
+from torchfuser.runtime.replay.results import NotReplayable, Results, picker
 from torchfuser.runtime.replay.staging import Copies
 
 log = logging.getLogger(__name__)
@@ -48,6 +48,7 @@ MISSES_PER_RECORDING = 4  # an attempt to record counts as so many, since it cos
 DIRECT_CALLS_AFTER_MISSES = 1000  # many times MOST_NET_MISSES, so that a loop that never hits seldom looks
 
 _address = torch.Tensor.data_ptr
+_NO_GRAPH = None, None
 
 
 class _Thread(threading.local):
@@ -91,24 +92,24 @@ class Replay:
             return self.otherwise(args)
         if torch.cuda.is_current_stream_capturing():
             return self.run(args)
-        if self.results is None:
+        if (results := self.results) is None:
             return self._learn(args)
         stream = cuda_bindings.current_raw_stream(self.device)
         # The random state of a captured library call is memory of the default stream.
         if stream and self.facts.aten_draws:
             return self.otherwise(args)
 
-        slots = args + self.results.allocate()
+        slots = args + results.allocate()
+        args.clear()
         try:
-            replayed = (self.streams.get(stream) or self._open(stream, self.results, slots)).replay(slots)
+            replayed = (self.streams.get(stream) or self._open(stream, results, slots)).replay(slots)
         except NotReplayable as refusal:
             self._give_up(str(refusal))
             replayed = False
         # A miss fills the same buffers, so that later addresses do not depend on whether this call hit.
-        if not replayed and (unexpected := self.results.run_into(args, slots[len(args) :], stream)):
+        if not replayed and (unexpected := results.run_into(results.spread(slots), stream)):
             return unexpected
-        args.clear()
-        return self.results.assemble(slots)
+        return results.assemble(slots)
 
     def _learn(self, args: list[Any]) -> Any:
         results = Results(self.run, self.empty, self.facts.viewed)
@@ -133,9 +134,12 @@ class _Recordings:
 
     def __init__(self, owner: Replay, results: Results, stream: int, slots: list[Any]) -> None:
         self.owner, self.results, self.stream = owner, results, stream
-        self.arguments = len(slots) - len(results.layouts)
-        self.tensors = [number for number, slot in enumerate(slots) if isinstance(slot, torch.Tensor)]
+        self.arguments = results.arguments
+        self.tensors = [
+            n for n, slot in enumerate(slots) if isinstance(slot, torch.Tensor) and n not in results.repeated
+        ]
         self.graphs: dict[Any, Graph] = {}
+        self.latest: tuple[Any, Graph | None] = _NO_GRAPH  # with its key
         self.missed: deque[tuple[object, Any]] = deque(maxlen=REMEMBERED_MISSES)  # each a thread and a key
         self.misses_since_staging = self.net_misses = 0
         self.forget()
@@ -152,7 +156,10 @@ class _Recordings:
     def replay(self, slots: list[Any]) -> bool:
         with self.pool.lock:
             key = self._key(slots)
-            graph = self.graphs.get(key) or self._miss(key, slots)
+            latest_key, graph = self.latest
+            if key != latest_key:  # which spares a steady loop the hashing of hundreds of addresses
+                graph = self.graphs.get(key) or self._miss(key, slots)
+                self.latest = (key, graph) if graph else _NO_GRAPH
             if graph is None:
                 return False
             for seed in self.seeds:
@@ -166,7 +173,7 @@ class _Recordings:
 
     def _key(self, slots: list[Any]) -> Any:
         """What a graph has built in: the libraries' flags, and the addresses of the tensors that are not staged."""
-        return kernel_choices(), tuple(map(_address, map(slots.__getitem__, self.unstaged)))
+        return kernel_choices(), tuple(map(_address, self.pick_unstaged(slots)))
 
     def _miss(self, key: Any, slots: list[Any]) -> Graph | None:
         self.net_misses += 1
@@ -226,17 +233,19 @@ class _Recordings:
         self.copies_in = Copies({n: stand_in for n, stand_in in staged.items() if n < self.arguments})
         self.copies_out = Copies({n: stand_in for n, stand_in in staged.items() if n >= self.arguments})
         self.unstaged = [number for number in self.tensors if number not in staged]
+        self.pick_unstaged = picker(self.unstaged)
         self.graphs.clear()
+        self.latest = _NO_GRAPH
         self.missed.clear()
 
     def _record(self, slots: list[Any]) -> Graph | None:
-        recorded = [self.staged.get(number, slot) for number, slot in enumerate(slots)]
+        recorded = self.results.spread([self.staged.get(number, slot) for number, slot in enumerate(slots)])
 
         def work(stream: Any) -> None:
             names: dict[str, Any] = {"CurrentStream": lambda: stream, "Branch": self.pool.branch}
             if self.seeds:
                 names["Seed"] = iter(self.seeds).__next__
-            if self.results.run_into(recorded[: self.arguments], recorded[self.arguments :], stream, **names):
+            if self.results.run_into(recorded, stream, **names):
                 raise NotReplayable("a library lays out its result differently during a capture")
 
         self.net_misses += MISSES_PER_RECORDING

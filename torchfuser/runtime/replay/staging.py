@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -34,18 +35,18 @@ class Copies:
             groups[tensor.dtype if batched else slot].append(slot)
         many = [slots for slots in groups.values() if len(slots) >= FEWEST_BATCHED]
         few = [slot for slots in groups.values() if len(slots) < FEWEST_BATCHED for slot in slots]
-        self.batches = [(slots, [stand_ins[slot] for slot in slots]) for slots in many]
+        self.batches = [(itemgetter(*slots), [stand_ins[slot] for slot in slots]) for slots in many]
         self.singles = [(slot, _address(stand_ins[slot]), span_bytes(stand_ins[slot])) for slot in few]
         self.host_us = HOST_US_PER_CALL * (len(many) + len(few)) + HOST_US_PER_TENSOR * len(stand_ins)
 
     def to_stand_ins(self, slots: Sequence[Any], stream: int) -> None:
-        for numbers, stand_ins in self.batches:
-            torch._foreach_copy_(stand_ins, [slots[number] for number in numbers])
+        for pick, stand_ins in self.batches:
+            torch._foreach_copy_(stand_ins, pick(slots))
         for number, stand_in, nbytes in self.singles:
             graphs.copy(stand_in, _address(slots[number]), nbytes, stream)
 
     def from_stand_ins(self, slots: Sequence[Any], stream: int) -> None:
-        for numbers, stand_ins in self.batches:
-            torch._foreach_copy_([slots[number] for number in numbers], stand_ins)
+        for pick, stand_ins in self.batches:
+            torch._foreach_copy_(pick(slots), stand_ins)
         for number, stand_in, nbytes in self.singles:
             graphs.copy(_address(slots[number]), stand_in, nbytes, stream)
