@@ -28,24 +28,28 @@ class Tuner:
         self.known: dict[Any, list[float]] = {}  # by structure: the library's time, and then each tile's
 
     def __call__(self, estimate: Estimate, flow: Flow) -> Estimate | None:
-        region = estimate.region
+        region, cut = estimate.region, estimate.in_parts
         is_close = self.is_forced or estimate.generated_us <= CLOSE * estimate.apart_us
-        if not is_close or not _can_stand_alone(region, flow):
+        # A product that joins the kernel before it cannot be timed alone.
+        if not is_close or not _can_stand_alone(region, flow) or (cut and cut.before):
             return None
-        structure, _ = structure_of(region)
+        generated, after = (cut.region, [cut.adding_up()]) if cut else (region, [])
+        structure, _ = structure_of(generated)
         if structure not in self.known:
-            self.known[structure] = self._times_us(region, flow)
+            self.known[structure] = self._times_us(region, generated, after, flow)
         library_us, *tiles_us = self.known[structure]
-        region.tile_rank = TILE_RANKS[tiles_us.index(min(tiles_us))]
-        # Alone, the library's neighbours take launches that they may share with other work in the whole graph.
-        return replace(estimate, generated_us=min(tiles_us), apart_us=library_us - estimate.shared_launches_us)
+        generated.tile_rank = TILE_RANKS[tiles_us.index(min(tiles_us))]
+        # Alone, each side takes launches that it shares with other work in the whole graph.
+        generated_us = min(tiles_us) - len(after) * flow.context.target.launch_us
+        return replace(estimate, generated_us=generated_us, apart_us=library_us - estimate.shared_launches_us)
 
-    def _times_us(self, region: Region, flow: Flow) -> list[float]:
+    def _times_us(self, region: Region, generated: Region, after: Sequence[Group], flow: Flow) -> list[float]:
         with _left_to_library(region, flow) as steps:
             graph = _alone(region, flow, steps)
             programs = [self._program(graph, partition(graph), flow)]
         graph = _alone(region, flow, region.tensors)
-        programs += [self._program(graph, [replace(region, tile_rank=rank)], flow) for rank in TILE_RANKS]
+        graph.outputs = [tensor.view for group in after for tensor in group.roots] or graph.outputs
+        programs += [self._program(graph, [replace(generated, tile_rank=rank), *after], flow) for rank in TILE_RANKS]
 
         sizes = dict(flow.context.example.values)
         layouts = [(tensor.dtype, tensor.shape, tensor.strides) for tensor in region.reads]

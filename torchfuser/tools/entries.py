@@ -196,6 +196,8 @@ def _floors_and_times(stage: GroupPlan, context: Context) -> Iterator[tuple[int,
 
 def products_of(graph: str, plan: Plan) -> Iterator[ProductReport]:
     seen: set[Tensor] = set()  # a cheap one may be computed in several groups
+    regions = [stage.group for stage in plan.stages if isinstance(stage, GroupPlan) and isinstance(stage.group, Region)]
+    reasons = {tensor: region.reason for region in regions for tensor in region.members}
     for stage in plan.stages:
         if isinstance(stage, Call):
             if stage.product or stage.library is Library.MATMUL:
@@ -205,9 +207,8 @@ def products_of(graph: str, plan: Plan) -> Iterator[ProductReport]:
             call = plan.graph.definitions.get(tensor)
             if call and call.product and tensor not in seen:
                 seen.add(tensor)
-                reason = "it has so few terms that it is an elementwise formula"
-                if isinstance(stage.group, Region) and call.product.sums:
-                    reason = stage.group.reason
+                sums = call.product.sums
+                reason = reasons[sums] if sums else "it has so few terms that it is an elementwise formula"
                 yield ProductReport(call.op, True, reason, graph, call.origin.line)
 
 

@@ -179,6 +179,14 @@ def test_max_autotune_takes_the_fastest_tile_and_remembers_it(monkeypatch):
     assert tuned(lambda x, w: torch.relu(x.mm(w)), *args).launches[0].kernel == kernel and not later.timed
 
 
+@pytest.mark.parametrize(("library_us", "calls"), [(50.0, 1), (200.0, 0)])
+def test_max_autotune_times_parts_with_their_sum(library_us, calls, monkeypatch):
+    timer = StandInTimer(monkeypatch, library_us)
+    record = tuned(lambda x, w: rms(x @ w, 1), half(20, 2048), half(2048, 260, scale=0.02))
+    (programs,) = timer.timed
+    assert len(record.calls) == calls and len(programs[1].kernels) == 2 and "parts" in programs[1].source
+
+
 def test_only_max_autotune_times_and_only_close_calls(monkeypatch):
     timer = StandInTimer(monkeypatch, 1.0)
     check(lambda x, w: (x @ w).relu(), half(20, 40), half(40, 20), options=GENERATED)

@@ -1,6 +1,6 @@
 """Decides for each product whether the library multiplies it, or a region of our own kernels. No choice is random."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from torchfuser.fusion.products.flow import Flow
 from torchfuser.fusion.products.growing import holds_scores, proposals
 from torchfuser.fusion.products.kernels import segment_region
 from torchfuser.fusion.products.library import apart_us, least_us
+from torchfuser.fusion.products.parts import InParts, ways_in_parts
 from torchfuser.fusion.structure import structure_of
 from torchfuser.ir.fusion import Refusal
 from torchfuser.ir.sizes import size_text
@@ -33,6 +34,7 @@ class Estimate:
     shared_launches_us: float  # left out of that, since the library's neighbours may fuse with other work
     holds_scores: bool
     is_bound: bool  # it has not been scheduled, and `generated_us` is the least that it could take
+    in_parts: InParts | None = None  # what runs in the region's place
 
     @property
     def gain_us(self) -> float:
@@ -40,7 +42,8 @@ class Estimate:
 
     def __str__(self) -> str:
         unit = "us or more" if self.is_bound else "us"
-        return f"{self.generated_us:.1f} {unit} generated, and {self.apart_us:.1f} us with the library"
+        how = f" in {self.in_parts.count} parts" if self.in_parts else ""
+        return f"{self.generated_us:.1f} {unit} generated{how}, and {self.apart_us:.1f} us with the library"
 
 
 # Times a region, and the library in its place. It may set the region's tile.
@@ -73,15 +76,36 @@ class _Chooser:
         if isinstance(best, Refusal):
             self.flow.leave_to_library(result, f"no kernel covers it: {best}")
             return
+        best = min([best, *self._in_parts(result, best)], key=lambda estimate: estimate.generated_us)
         is_faster, reason = self._is_clear_gain(best), f"it is estimated at {best}"
         if self.tuner and (timed := self.tuner(best, self.flow)):
             is_faster, reason = timed.gain_us > 0, f"it was timed at {timed}"
         if is_faster or self.is_forced:
-            best.region.reason = reason if is_faster else f'the option products is "generated"; {reason}'
-            self.flow.settle(best.region)
-            self.regions.append(best.region)
+            self._settle(best, reason if is_faster else f'the option products is "generated"; {reason}')
         else:
             self.flow.leave_to_library(result, reason)
+
+    def _settle(self, estimate: Estimate, reason: str) -> None:
+        region = estimate.region
+        self.flow.settle(region)
+        if cut := estimate.in_parts:
+            self.flow.redefine(cut.result, cut.product)
+            region = cut.region
+            if cut.before:
+                reason = f"{self.regions.pop().reason}; for the product after it, {reason}"
+        region.reason = reason
+        self.regions.append(region)
+
+    def _in_parts(self, result: Tensor, best: Estimate) -> Iterator[Estimate]:
+        """The kernel that adds up the parts takes over the product's epilogue, so the library's time stays."""
+        for cut in ways_in_parts(self.flow, result, best.region, self.regions[-1] if self.regions else None):
+            if best.is_bound and not cut.before:
+                continue
+            time_us, saved_us = self._generated_us(cut.region), self._generated_us(cut.before) if cut.before else 0.0
+            if isinstance(time_us, float) and isinstance(saved_us, float):
+                read_us = self.flow.nbytes(cut.region.roots) / self.flow.context.target.bytes_per_us
+                time_us += read_us - saved_us
+                yield Estimate(cut.whole, time_us, best.apart_us, 0.0, False, False, cut)
 
     def _is_clear_gain(self, estimate: Estimate) -> bool:
         products = [self.flow.product_of(t) for t in estimate.region.members if self.flow.is_product(t)]

@@ -73,6 +73,10 @@ class Flow:
         result.redefine(None)
         self.open.discard(result)
 
+    def redefine(self, result: Tensor, product: Product) -> None:
+        self.calls[result] = replace(self.calls[result], product=product)
+        result.redefine(product.body)
+
     def settle(self, region: Region) -> None:
         """Its members become consecutive steps where the last of them stands. What waits for them follows."""
         members = [tensor for tensor in region.members if tensor in self.place]
