@@ -104,3 +104,22 @@ def test_common_subexpressions_and_dead_code_go(library_products):
 
     report = explain(fn, meta(8, 8), meta(8, 8))
     assert (len(report.library_calls), len(report.fallbacks)) == (1, 0)
+
+
+def counting_layers(x, w, *lengths):
+    for length in lengths:
+        x = (x + length) @ w
+        length.add_(1)
+    return x.relu()
+
+
+def test_the_counters_of_all_layers_share_the_last_launch(library_products):
+    lengths = [torch.tensor(n, device=DEVICE) for n in range(4)]
+    record = check_accuracy(counting_layers, randn(9, 16), randn(16, 16), *lengths)
+    writes = [[tensor for tensor in launch.writes if not tensor.shape] for launch in record.launches]
+    assert list(map(len, writes)) == [0, 0, 0, 0, 4]
+
+
+def test_a_counter_that_is_read_again_is_written_first(library_products):
+    fn = lambda x, w, length: counting_layers(x, w, length, length.view(1), length) * length
+    check_accuracy(fn, randn(9, 16), randn(16, 16), torch.tensor(2, device=DEVICE))

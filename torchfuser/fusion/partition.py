@@ -21,6 +21,7 @@ from torchfuser.ir.tensor import Call, Graph, Tensor
 from torchfuser.nest.cost import elements_touched, is_costly
 
 MOST_COPIED = 8  # tensors in a producer that is still cheap enough to recompute in another group
+COUNTER_BYTES = 512  # a number for each sequence of a batch
 SIBLING_SHARE = 1 / 4  # of a cluster's largest tensor. Sharing a smaller operand is no reason to move it
 
 
@@ -99,7 +100,9 @@ class _Partition:
         self.example = Example(graph.examples)
         self._find_limits(steps, live)
         self.cheap = self._cheap_producers()
-        self._join_siblings(self._assign_slots())
+        unhurried = self._assign_slots()
+        self._join_siblings(unhurried)
+        self._put_off_counters(unhurried, set(graph.inputs))
         self._release_memory(graph)
 
     def _size(self, tensor: Tensor) -> int:
@@ -207,6 +210,18 @@ class _Partition:
                         members[clusters[tensor]], largest[clusters[tensor]] = host + moved, size
                         brought[clusters[tensor]] = already + sum(map(self._size, self._results_of(moved)))
                         break
+
+    def _put_off_counters(self, unhurried: set[Tensor], inputs: set[Tensor]) -> None:
+        """Each layer may add to a number of its own, such as its cache's length. At the end they share one launch."""
+        counters: set[Tensor] = set()
+        for tensor in self.tensors:
+            is_tiny = all(self._size(t) <= COUNTER_BYTES for t in (tensor, *tensor.reads))
+            if is_tiny and all(operand in inputs or operand in counters for operand in tensor.reads):
+                counters.add(tensor)
+        last = max(self.slot.values(), default=0)
+        for tensor in reversed(self.tensors):
+            if tensor in counters and tensor in unhurried and (tensor.destination or self.after[tensor]):
+                self.slot[tensor] = min((self.slot[user] for user in self.after[tensor]), default=last)
 
     def _results_of(self, tensors: list[Tensor]) -> set[Tensor]:
         """Those that need memory of their own, if just these are computed."""

@@ -201,3 +201,54 @@ def test_a_later_product_whose_result_an_earlier_region_reads_through_a_copy():
         return first + F.pad(second, (0, 30)).float().to(x.dtype)
 
     generated(fn, half(5, 300), half(300, 50), half(300, 20))
+
+
+def post_norm(update, x, gain, *weights):
+    """The stream is an operand of the products, and is needed again after them."""
+    stream = x + rms(update, gain)
+    return sum(F.linear(rms(stream, gain), w).tanh() for w in weights), stream
+
+
+def post_norm_args(rows=1, products=1):
+    return half(rows, 600), half(rows, 600), half(600), *(half(40, 600, scale=0.05) for _ in range(products))
+
+
+def test_a_product_of_one_row_stores_the_residual_that_it_computes():
+    generated(post_norm, *post_norm_args(), launches=1)
+
+
+def test_a_product_on_tensor_cores_stores_the_norm_that_it_computes():
+    def fn(x, w):
+        normed = F.layer_norm(x, x.shape[-1:])
+        return F.linear(normed, w), normed
+
+    generated(fn, half(13, 300), half(200, 300), launches=1)
+
+
+def test_products_side_by_side_do_not_wait_for_the_residual():
+    def fn(update, x, gain, *weights):
+        stream = x.sin() + update  # which may take the memory of an operand
+        return [F.linear(rms(stream, gain), w) for w in weights], stream
+
+    generated(lambda update, *rest: fn(update.cumsum(-1), *rest), *post_norm_args(products=3), launches=2)
+
+
+def used_before(update, x, gain, w):
+    stream = x + rms(update, gain)
+    return stream.cumsum(-1).sort(stable=True)[0].max(), F.linear(rms(stream, gain), w), stream
+
+
+def operand_written_between(update, x, gain, w):
+    stream = x + rms(update, gain)
+    x.mul_(2)
+    return F.linear(rms(stream, gain), w), stream
+
+
+def written_in_place(update, x, gain, w):
+    x += rms(update, gain)
+    return F.linear(rms(x, gain), w)
+
+
+@pytest.mark.parametrize("fn", [used_before, operand_written_between, written_in_place])
+def test_a_residual_that_may_not_move(fn):
+    generated(fn, *post_norm_args())

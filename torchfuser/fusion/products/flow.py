@@ -6,9 +6,12 @@ from dataclasses import replace
 
 from torchfuser.fusion.partition import Region, live_tensors
 from torchfuser.ir.reasons import Reason
+from torchfuser.ir.scan import Collective
 from torchfuser.ir.sizes import product
 from torchfuser.ir.tensor import Call, Graph, Product, Tensor
 from torchfuser.schedulers.context import Context
+
+FEW_ROWS = 16  # up to so many, each program of a product can afford to compute the norm before it
 
 
 class Flow:
@@ -47,6 +50,10 @@ class Flow:
 
     def is_product(self, step: Tensor | Call) -> bool:
         return isinstance(step, Tensor) and step in self.calls and self.product_of(step).sums is not None
+
+    def has_few_rows(self, result: Tensor) -> bool:
+        _, rows, _, columns = map(self.context.estimate, self.product_of(result).sizes)
+        return min(rows, columns) <= FEW_ROWS
 
     def is_formula(self, step: Tensor | Call) -> bool:
         """Whether it is free to be computed wherever it is needed."""
@@ -126,3 +133,7 @@ def writes_of(step: Tensor | Call) -> list[Tensor]:
     if isinstance(step, Call):
         return step.reads if step.mutates else step.overwrites
     return [step.storage] if step.destination else []
+
+
+def needs_own_scheduler(tensor: Tensor) -> bool:
+    return isinstance(tensor.body, Collective) and not tensor.reduced_axes

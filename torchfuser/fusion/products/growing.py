@@ -3,25 +3,22 @@
 What follows is moved into the region, which stands where its last member stood. What comes before is copied.
 """
 
-import heapq
 from collections.abc import Collection, Iterator
 
 from torchfuser.fusion import holding
 from torchfuser.fusion.partition import Region
-from torchfuser.fusion.products.flow import Flow, writes_of
+from torchfuser.fusion.products.flow import Flow, needs_own_scheduler, writes_of
+from torchfuser.fusion.products.prologue import Prologue
 from torchfuser.fusion.seeds import loads_of
-from torchfuser.ir.expr import COMPARISONS, Apply, Expr, Load, is_widened
+from torchfuser.ir.expr import COMPARISONS, Apply, Load, is_widened
 from torchfuser.ir.index import Lookup
-from torchfuser.ir.node import Node, nodes_of
-from torchfuser.ir.scan import Collective
+from torchfuser.ir.node import nodes_of
 from torchfuser.ir.tensor import NARROW, WIDER, Call, Tensor
-from torchfuser.nest.cost import is_costly
 
 WINDOW = 200  # steps that are looked at after a product, which keeps planning linear
 MOST_PRODUCTS = 6  # that start a region
 MOST_DEPTH = 8  # reductions and products that follow one another in it
 LONGER = 8  # times the keys that the queries of attention may be, if it has no batch
-MOST_COPIED = 64  # tensors before them
 
 Depths = dict[Tensor, int]  # for each member, the reductions and products on the way to it
 
@@ -29,15 +26,13 @@ Depths = dict[Tensor, int]  # for each member, the reductions and products on th
 def proposals(flow: Flow, first: Tensor) -> Iterator[Region]:
     """The last is the product alone."""
     seen = set()
-    for members in _member_sets(flow, first):
-        for copies in _Prologue(flow, members).choices():
-            if (key := frozenset(members | copies)) not in seen and not _holds_much(flow, key):
+    for following in _member_sets(flow, first):
+        for copies, moved in Prologue(flow, following).choices():
+            if (key := frozenset(following | copies)) not in seen and not _holds_much(flow, key):
                 seen.add(key)
-                outside = lambda t, inside=members: t in flow.returned or not inside.issuperset(flow.users[t])
-                roots = {
-                    tensor for tensor in members if tensor.destination or outside(tensor) or not flow.users[tensor]
-                }
-                yield Region(flow.in_order(key), roots, flow.in_order(members))
+                outside = lambda t, inside=following: t in flow.returned or not inside.issuperset(flow.users[t])
+                roots = {t for t in following if t.destination or outside(t) or not flow.users[t]}
+                yield Region(flow.in_order(key), roots | moved, flow.in_order(following | moved))
 
 
 def _holds_much(flow: Flow, tensors: frozenset[Tensor]) -> bool:
@@ -204,7 +199,7 @@ def _continues(flow: Flow, starts: list[Tensor], result: Tensor, members: Collec
 
 def _reads_in_place(step: Tensor, members: Collection[Tensor]) -> bool:
     gathered = any(load.tensor in members and nodes_of(Lookup, [load.offset]) for load in loads_of(step))
-    return not gathered and not _needs_own_scheduler(step) and not step.undefined
+    return not gathered and not needs_own_scheduler(step) and not step.undefined
 
 
 def compares(step: Tensor, members: Collection[Tensor]) -> bool:
@@ -212,10 +207,6 @@ def compares(step: Tensor, members: Collection[Tensor]) -> bool:
     is_ours = lambda side: side.dtype.is_floating_point and any(x.tensor in members for x in nodes_of(Load, [side]))
     pairs = [node.args for node in step.nodes if isinstance(node, Apply) and node.op in COMPARISONS]
     return any(left is not right and is_ours(left) and is_ours(right) for left, right in pairs)
-
-
-def _needs_own_scheduler(tensor: Tensor) -> bool:
-    return isinstance(tensor.body, Collective) and not tensor.reduced_axes
 
 
 def _trimmed(flow: Flow, ordered: list[Tensor], starts: Collection[Tensor]) -> set[Tensor]:
@@ -250,74 +241,3 @@ def _trimmed(flow: Flow, ordered: list[Tensor], starts: Collection[Tensor]) -> s
         if tensor not in shrinks or stored_anyway:
             members.remove(tensor)
     return members
-
-
-def _only_moves(node: Node) -> bool:
-    return not isinstance(node, Expr) or isinstance(node, Load) or (isinstance(node, Apply) and node.op == "cast")
-
-
-class _Prologue:
-    def __init__(self, flow: Flow, members: set[Tensor]) -> None:
-        self.flow, self.members = flow, members
-        self.last = max(map(flow.place.__getitem__, members))
-
-    def choices(self) -> list[set[Tensor]]:
-        """All that only the region reads; that of each product's larger operand; and only cheap masks and copies."""
-        flow = self.flow
-        products = [flow.product_of(tensor) for tensor in self.members if flow.is_product(tensor)]
-        larger = {max((view.tensor for view in product.operands), key=flow.elements) for product in products}
-        operands = {operand for tensor in self.members for operand in flow.reads(tensor)}
-        factors = {view.tensor for product in products for view in product.operands}
-        least = self._copies(operands - factors, set()).union(*map(self._plain_copies, factors))
-        return [self._copies(operands, operands), self._copies(operands, larger), least]
-
-    def _plain_copies(self, tensor: Tensor) -> set[Tensor]:
-        """Those that only repeat or widen what is in memory, as is done for grouped heads."""
-        chain: list[Tensor] = []
-        while self._may_copy(tensor) and len(tensor.reads) == 1 and all(map(_only_moves, tensor.nodes)):
-            chain.append(tensor)
-            (tensor,) = tensor.reads
-        return set(chain) if chain and self.flow.nbytes([tensor]) < self.flow.nbytes(chain[:1]) else set()
-
-    def _copies(self, operands: set[Tensor], followed: set[Tensor]) -> set[Tensor]:
-        flow, copies, followed = self.flow, set[Tensor](), set(followed)
-        pending = [(-flow.place[t], id(t), t) for t in operands if t in flow.place]
-        heapq.heapify(pending)
-        while pending and len(copies) < MOST_COPIED:
-            *_, tensor = heapq.heappop(pending)
-            if tensor in copies or not self._may_copy(tensor):
-                continue
-            is_only_ours = all(user in self.members or user in copies for user in flow.users[tensor])
-            if tensor in followed and is_only_ours and tensor not in flow.returned:
-                added = {tensor}
-                followed.update(tensor.reads)
-            else:
-                added = self._cheap_cone(tensor)
-            copies |= added
-            for operand in {operand for copy in added for operand in copy.reads if operand in flow.place}:
-                heapq.heappush(pending, (-flow.place[operand], id(operand), operand))
-        return copies
-
-    def _may_copy(self, tensor: Tensor) -> bool:
-        """A copy is computed later than eager computes it, so nothing may write its operands in between."""
-        flow = self.flow
-        if tensor in self.members or not flow.is_formula(tensor) or tensor.undefined or _needs_own_scheduler(tensor):
-            return False
-        between = flow.steps[flow.place[tensor] : self.last + 1] if flow.written else []
-        if any(isinstance(step, Call) and step.mutates for step in between):
-            return not tensor.reads
-        return flow.written.isdisjoint(tensor.reads) or not any(set(writes_of(s)) & set(tensor.reads) for s in between)
-
-    def _cheap_cone(self, tensor: Tensor) -> set[Tensor]:
-        """A mask or a cast with all that computes it, if that reads less than loading it would."""
-        cone, leaves = [tensor], set()
-        for member in cone:
-            if member.reduced_axes or is_costly(member) or len(cone) > MOST_COPIED // 2:
-                return set()
-            for operand in member.reads:
-                is_plain = operand in self.flow.place and not operand.reduced_axes and not is_costly(operand)
-                if not is_plain or not self._may_copy(operand):
-                    leaves.add(operand)
-                elif operand not in cone:
-                    cone.append(operand)
-        return set(cone) if self.flow.nbytes(leaves) < self.flow.nbytes([tensor]) else set()

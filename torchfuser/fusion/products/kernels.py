@@ -62,7 +62,8 @@ class _Kernel:
         return any(looped & store.axes for store in self.work.axes.fusion.stores)
 
     def stores_for(self, computed: set[Tensor]) -> bool:
-        return any(seed.tensor in tensor.reads for seed in self.results for tensor in computed)
+        stored = [seed.tensor for seed in self.results if seed.tensor not in computed]
+        return any(result in tensor.reads for result in stored for tensor in computed)
 
     def segment(self, priced: Priced | None, work: Work | None = None) -> Segment:
         context, work = self.context, work or self.work
@@ -124,8 +125,10 @@ def _kernels(region: Region, context: Context) -> tuple[list[_Kernel], list[Cut]
         tensor, inline(bodies[tensor]), inline((tensor.destination or tensor.view).own_offset)
     )
     seeds = {tensor: seed_of(tensor) for tensor in region.tensors if tensor in chosen}
-    inlined = set(region.tensors) - region.roots
     products = {tensor for tensor, seed in seeds.items() if product_terms(seed.body)}
+    # No kernel waits for a result that comes before the products. They all compute it, and one stores it.
+    early = {t for t in region.roots if products and products.isdisjoint(computed_by([seeds[t]], bodies))}
+    inlined = set(region.tensors) - (region.roots - early)
 
     @cache
     def kernel_of(*results: Seed) -> _Kernel:
@@ -151,7 +154,7 @@ def _kernels(region: Region, context: Context) -> tuple[list[_Kernel], list[Cut]
 
     kernels: list[_Kernel] = []
     cuts: list[Cut] = []
-    for result in (seed for tensor, seed in seeds.items() if tensor in region.roots):
+    for result in (seed for tensor, seed in seeds.items() if tensor in region.roots - early):
         computed, cut = computed_by([result], inlined), None
         for number, host in reversed(list(enumerate(kernels))):
             # A kernel that takes another result moves to the end, unless one is waiting for it.
@@ -170,6 +173,9 @@ def _kernels(region: Region, context: Context) -> tuple[list[_Kernel], list[Cut]
         else:
             kernels.append(kernel_of(result))
             cuts += [cut] if cut else []
+    for result in (seed for tensor, seed in seeds.items() if tensor in early):
+        number = next((n for n, kernel in enumerate(kernels) if result.tensor in kernel.computed), 0)
+        kernels[number] = kernel_of(result, *kernels[number].results)
     return kernels, cuts
 
 

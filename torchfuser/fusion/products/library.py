@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from torchfuser.fusion.partition import Region
+from torchfuser.fusion.partition import SIBLING_SHARE, Region
 from torchfuser.fusion.products.flow import Flow
 from torchfuser.fusion.seeds import loads_of
 from torchfuser.ir.expr import Apply, Load
@@ -67,7 +67,7 @@ def apart_us(region: Region, flow: Flow) -> tuple[float, float]:
                 t for t in read if t in flow.place and flow.is_formula(t) and not t.reduced_axes and is_inlined(t)
             ]
             stored = [tensor for tensor in kernel if any(map(flow.is_product, flow.users[tensor]))]
-            passed_on, fuses_on = [], any(operand in flow.place and flow.is_formula(operand) for operand in read)
+            passed_on, launches = [], 0.0 if any(_awaits_a_kernel(t, stored, flow) for t in read) else 1.0
         else:
             outside = lambda tensor, inside=kernel: [user for user in flow.users[tensor] if user not in inside]
             goes_on = lambda user: user not in phase and flow.is_formula(user)
@@ -77,9 +77,8 @@ def apart_us(region: Region, flow: Flow) -> tuple[float, float]:
             stored = [
                 t for t in leaving if t in flow.returned or t not in passed_on or not all(map(goes_on, outside(t)))
             ]
-            fuses_on = bool(passed_on)
+            launches = UNSURE_LAUNCH if passed_on else 1.0
         if stored or passed_on:
-            launches = UNSURE_LAUNCH if fuses_on else 1
             nbytes = sum(read.values()) + flow.nbytes(stored) - flow.nbytes(passed_on) - 2 * flow.nbytes(handed)
             work = sum(flow.elements(t) * instructions(node) for t in kernel for node in t.nodes if _computes(node))
             memory_us = nbytes / target.bytes_per_us  # which is negative if the region would store more
@@ -88,6 +87,14 @@ def apart_us(region: Region, flow: Flow) -> tuple[float, float]:
             )
             shared += (1 - launches) * target.launch_us
     return total, shared
+
+
+def _awaits_a_kernel(operand: Tensor, stored: list[Tensor], flow: Flow) -> bool:
+    """That could compute these tensors too. It has none yet if no earlier region has needed it."""
+    if operand not in flow.place or not flow.is_formula(operand):
+        return False
+    is_large = all(flow.elements(operand) >= SIBLING_SHARE * flow.elements(tensor) for tensor in stored)
+    return is_large and not any(user in flow.settled for user in flow.users[operand])
 
 
 def _computes(node: Node) -> bool:

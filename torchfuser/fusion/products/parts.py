@@ -25,7 +25,6 @@ MOST_PARTS = 16  # each is one more load in the kernel that adds them up
 TERMS_PER_STEP = 64  # of a tile's loop, which should divide a part
 USUAL_TILE = 64, 128
 TRIED_COUNTS = 2
-FEW_ROWS = 16  # up to so many, a norm costs little in the next product's kernel, and so may have no launch
 
 
 @dataclass(frozen=True)
@@ -45,11 +44,11 @@ class InParts:
 
 def ways_in_parts(flow: Flow, result: Tensor, proposed: Region, before: Region | None) -> Iterator[InParts]:
     """`before` is the last region that was settled."""
-    _, rows, inner, columns = flow.product_of(result).sizes
+    inner = flow.product_of(result).sizes[2]
     others = [tensor for tensor in proposed.members if tensor in flow.place and tensor is not result]
     has_company = any(flow.is_product(tensor) or tensor.reduced_axes for tensor in others)
-    is_small = min(map(flow.context.estimate, (rows, columns))) <= FEW_ROWS
-    if type(inner) is not int or has_company or is_small or not _goes_into_reduction(flow, result):
+    # The norm after few rows may join the next product, and so have no launch.
+    if type(inner) is not int or has_company or flow.has_few_rows(result) or not _goes_into_reduction(flow, result):
         return
     whole = _alone(flow, result, proposed)
     for count in _counts_that_fill(flow, result, inner):

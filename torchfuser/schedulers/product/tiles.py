@@ -193,5 +193,6 @@ class _Search:
         count = min(wanted, MOST_PARTS, power_of_two_below(steps))
         if (nbytes := self.axes.accesses.nbytes / self.work.share) > self.context.target.bytes_per_launch:
             one_part = 2 * self.work.partial_bytes(replace(tile, split=axis)) / self.work.share  # written, and read
-            count = min(count, int(MOST_PARTIAL_SHARE * nbytes / one_part))
+            half_full = int(self.context.target.sms * self.work.share / (2 * programs))  # which matters more than bytes
+            count = min(count, max(int(MOST_PARTIAL_SHARE * nbytes / one_part), half_full))
         return replace(tile, split=axis, parts=ceil_div(steps, ceil_div(steps, count))) if count > 1 else tile

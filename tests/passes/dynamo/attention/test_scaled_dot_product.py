@@ -107,10 +107,11 @@ def test_who_attends(sizes, settings, is_ours):
     assert bool(report.library_calls) != is_ours
 
 
-def test_repeated_heads_are_not_copied_for_decoding():
+@pytest.mark.parametrize("width", [128, 256])
+def test_repeated_heads_are_not_copied_for_decoding(width):
     with torch.device("meta"):
-        work = cached_decode(4, 8, 4, 8192, 128)
+        work = cached_decode(4, 8, 4, 8192, width)
     assert bytes_of(planned(work.fn, *work.args)) < 1.1 * floor_bytes(work)
     with torch.device(DEVICE):
-        work = cached_decode(2, 2, 4, 300, 32)
+        work = cached_decode(2, 2, 4, 300, width)
     check_generated(work.fn, *work.args)

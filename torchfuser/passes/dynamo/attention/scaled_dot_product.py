@@ -30,6 +30,7 @@ FEW_QUERIES = 16
 FEW_ROWS = 64  # the queries of all heads that share their keys. More would fill the library's tiles too
 SHORT = 64  # queries and keys, which half of one of the library's tiles holds
 WIDEST_HEAD = 128  # for which every GPU with tensor cores has room in one kernel
+WIDEST_DECODED_HEAD = 256  # the same, with few queries and no backward pass
 ALIGNMENT = 8  # elements of 16 bits, which one access loads
 
 _replacing_math: ContextVar[bool] = ContextVar("torchfuser_replacing_math_attention", default=False)
@@ -104,7 +105,8 @@ def _gains(dtype: torch.dtype, query: Tensor, key: Tensor, value: Tensor, dropou
     # These guard on the heads' size and grouping, which a model never changes.
     if not at_most(keys, SHORT) and not at_most(int(heads[0] // heads[1]) * queries, FEW_ROWS):
         return False
-    return all(width <= WIDEST_HEAD and width % ALIGNMENT == 0 for width in map(int, widths))
+    widest = WIDEST_DECODED_HEAD if decodes else WIDEST_HEAD
+    return all(width <= widest and width % ALIGNMENT == 0 for width in map(int, widths))
 
 
 def _in_plain_ops(
