@@ -1,13 +1,15 @@
 """scaled_dot_product_attention, which stays with the library unless our kernels gain.
 
 They do in three cases. A few queries leave most of the library's tiles empty, and it may need the keys' heads repeated.
-So do short sequences. And where none of its fused kernels fits, it stores every score in float32.
+So do short sequences, or they leave most of the GPU idle. And where none of its fused kernels fits, it stores every
+score in float32.
 
 A choice relies only on what holds at all sizes that the graph is for, so a length adds no guard.
 """
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from math import prod
 from typing import Any
 
 import torch
@@ -28,7 +30,8 @@ from torchfuser.passes.nodes import arguments_by_name
 
 FEW_QUERIES = 16
 FEW_ROWS = 64  # the queries of all heads that share their keys. More would fill the library's tiles too
-SHORT = 64  # queries and keys, which half of one of the library's tiles holds
+LIBRARY_TILE = 128  # queries, or keys
+SHORT = LIBRARY_TILE // 2
 WIDEST_HEAD = 128  # for which every GPU with tensor cores has room in one kernel
 WIDEST_DECODED_HEAD = 256  # the same, with few queries and no backward pass
 ALIGNMENT = 8  # elements of 16 bits, which one access loads
@@ -91,19 +94,23 @@ def _fits(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, has_gr
 
 def _gains(dtype: torch.dtype, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
     """Over a fused kernel of the library, which has tensor cores for float32 too, and saves no mask for dropout."""
-    if dtype.itemsize != 2 or dropout != 0 or not target.target_for(query.device).has_tensor_cores:
+    gpu = target.target_for(query.device)
+    if dtype.itemsize != 2 or dropout != 0 or not gpu.has_tensor_cores:
         return False
     at_most = lambda size, most: statically_known_true(size <= most)
     queries, keys = query.shape[-2], key.shape[-2]
     decodes = at_most(queries, FEW_QUERIES) and not _trains(query, key, value)
-    if not decodes and not (at_most(queries, SHORT) and at_most(keys, SHORT)):
+    # Then the time is a launch and the latency of two steps. Ours has smaller tiles, and can take the next product.
+    tiles = prod(query.shape[:-2]) * ((queries + LIBRARY_TILE - 1) // LIBRARY_TILE)
+    idles = at_most(tiles, gpu.sms // 2) and at_most(keys, 2 * LIBRARY_TILE) and not _trains(query, key, value)
+    if not decodes and not idles and not (at_most(queries, SHORT) and at_most(keys, SHORT)):
         return False
     widths = query.shape[-1], value.shape[-1]
     heads = (query.shape[-3], key.shape[-3]) if query.dim() > 2 else (1, 1)
     if traced_sizes((*widths, *heads)) is None:
         return False
     # These guard on the heads' size and grouping, which a model never changes.
-    if not at_most(keys, SHORT) and not at_most(int(heads[0] // heads[1]) * queries, FEW_ROWS):
+    if not idles and not at_most(keys, SHORT) and not at_most(int(heads[0] // heads[1]) * queries, FEW_ROWS):
         return False
     widest = WIDEST_DECODED_HEAD if decodes else WIDEST_HEAD
     return all(width <= widest and width % ALIGNMENT == 0 for width in map(int, widths))
