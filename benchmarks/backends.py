@@ -10,6 +10,7 @@ OURS = "torchfuser"
 # torchfuser with one option changed, which shows what that option is worth.
 OUR_VARIANTS = {
     "overlap_launches": {"overlap_launches": True},
+    "grid_waits": {"grid_waits": True},
     "no replay": {"replay": False},
     "no parallel_branches": {"parallel_branches": False},
 }

@@ -1,6 +1,6 @@
 """The plan of each workload for a named GPU, else for the one at hand, else for an H100. Nothing runs.
 
-    python -m benchmarks.plans [--match softmax/] [--seed 1] [--gpu "RTX 4090"] [--compile] [--show]
+    python -m benchmarks.plans [--match softmax/] [--seed 1] [--gpu "RTX 4090"] [--compile] [--show] [--option NAME]
     python -m benchmarks.plans --limits --gpu all
 
 "x floor" is the planned bytes over the floor: each input read once and each output written once.
@@ -34,9 +34,9 @@ def launches_of(report):
     return [(launch, plan.context.example) for plan in report.plans for launch in plan.launches]
 
 
-def planned(name, target, seed=None):
+def planned(name, target, seed=None, options=None):
     work = workload_named(name, seed).make("meta")
-    return work, plan_call(work.fn, work.args, dynamic=work.dynamic, target=target)
+    return work, plan_call(work.fn, work.args, dynamic=work.dynamic, target=target, options=options)
 
 
 def resources_of(report):
@@ -51,11 +51,11 @@ def is_within_limits(resources, target):
     return resources.shared_bytes <= target.shared_bytes and resources.registers * resources.threads <= target.registers
 
 
-def check_limits(names, target, seed):
+def check_limits(names, target, seed, options=None):
     """Returns whether every kernel fits."""
     used = {}
     for name in names:
-        _, report = planned(name, target, seed)
+        _, report = planned(name, target, seed, options)
         used |= {f"{name}: {kernel}": resources for kernel, resources in resources_of(report).items()}
     shared = max((resources.shared_bytes for resources in used.values()), default=0)
     print(f"{target.name}: {len(used)} kernels, at most {shared} of {target.shared_bytes} bytes of shared memory")
@@ -110,12 +110,12 @@ def causes(report):
     )
 
 
-def print_plans(names, target, seed, compile, show):
+def print_plans(names, target, seed, compile, show, options=None):
     print(f"{'':38}{'launches':>9}{'fallbacks':>10}{'MB':>9}{'x floor':>8}{'programs':>9}", end="")
     print(f"{'access':>8}{'registers':>10}{'spills':>7}{'reshuffled':>11}{'instr/elem':>11}" if compile else "")
     ratios, above = [], []
     for name in names:
-        work, report = planned(name, target, seed)
+        work, report = planned(name, target, seed, options)
         ratios.append(report.bytes_moved / floor_bytes(work))
         grids = [e.estimate(x.invocation.programs) for x, e in launches_of(report) if x.bytes_moved > LARGE]
         line = f"{name:38}{len(report.kernels):9}{len(report.fallbacks):10}{report.bytes_moved / 1e6:9.1f}"
@@ -144,7 +144,9 @@ def main():
     parser.add_argument("--show", action="store_true", help="print each report and its kernels")
     parser.add_argument("--gpu", choices=[*GPUS, "all"])
     parser.add_argument("--limits", action="store_true")
+    parser.add_argument("--option", action="append", default=[], help="switch this option of the backend on")
     options = parser.parse_args()
+    switched_on = dict.fromkeys(options.option, True)
     names = [name for name in WORKLOADS if options.match in name]
     if not names:
         parser.error(f"no workload has {options.match!r} in its name")
@@ -153,10 +155,10 @@ def main():
     else:
         targets = list(GPUS.values()) if options.gpu == "all" else [GPUS[options.gpu]]
     if options.limits:
-        fits = [check_limits(names, target, options.seed) for target in targets]
+        fits = [check_limits(names, target, options.seed, switched_on) for target in targets]
         sys.exit(0 if all(fits) else "some kernels need more than their GPU has")
     for target in targets:
-        print_plans(names, target, options.seed, options.compile, options.show)
+        print_plans(names, target, options.seed, options.compile, options.show, switched_on)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,14 @@ torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.accuracy", "tests.harness", "tests.fuzzing")
 
 # These hold plans to their text or their shape, which an option is meant to change. So --option spares them.
-ABOUT_DEFAULT_PLANS = ("tests/codegen/test_snapshots.py", "tests/codegen/test_gpus.py", "tests/test_docs.py")
+ABOUT_DEFAULT_PLANS = (
+    "tests/algebra/test_hostile_rows.py::test_what_no_rule_can_keep_finite_takes_another_pass",
+    "tests/codegen/test_gpus.py",
+    "tests/codegen/test_snapshots.py",
+    "tests/nest/",
+    "tests/schedulers/test_schedules.py::test_a_second_pass_starts_where_the_first_ended",
+    "tests/test_docs.py",
+)
 
 
 def pytest_addoption(parser):

@@ -4,7 +4,8 @@ Every buffer that a host program allocates is poisoned and surrounded by guard b
 interpreter, every access is also checked against the tensors of its launch, no element may be
 written twice or be touched both by an atomic and otherwise, and programs run in a shuffled order.
 Only a scatter, whose indices may repeat, may write an element twice, and then with the same bits.
-A kernel that starts early may touch nothing before it has waited.
+A kernel that starts early may touch nothing before it has waited, and one whose programs wait for each
+other is held to the memory model (team_audit.py).
 """
 
 import random
@@ -20,6 +21,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.accuracy import assert_accurate
+from tests.team_audit import TeamAudit
 from torchfuser.compat import triton_interpreter
 from torchfuser.frontend import pipeline
 from torchfuser.ir import target as targets
@@ -100,7 +102,7 @@ def _checked_accesses(kernel, tensors, sites, record):
         if tensor.untyped_storage().nbytes() > nbytes:  # as_strided may reach all of it
             start, nbytes = tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
         ranges.append((start, start + nbytes + (15 if number in kernel.overread else 0)))
-    builder, waited = triton_interpreter.builder, set()
+    builder, waited, team = triton_interpreter.builder, set(), TeamAudit()
     is_inside = lambda addresses: any(start <= addresses.min() and addresses.max() < end for start, end in ranges)
 
     def overlap_step(name, *pointers):
@@ -123,6 +125,8 @@ def _checked_accesses(kernel, tensors, sites, record):
                     frame = frame.f_back
                 site = kind, args[0].get_element_ty().primitive_bitwidth, *lines
                 sites[site].append(addresses)
+                if kernel.cooperation:
+                    team.access(builder.grid_idx[0], kind, addresses)
                 if kind == "store" and scatters:
                     values = numpy.broadcast_to(args[1].data, mask.shape)[mask]
                     stored[site].append(values.view(f"u{values.itemsize}").astype(addresses.dtype))
@@ -134,6 +138,8 @@ def _checked_accesses(kernel, tensors, sites, record):
         def update(op, pointers, values, mask, *order):
             is_float = values.dtype.scalar.is_floating()
             assert not (is_float and torch.are_deterministic_algorithms_enabled()), f"any order in\n{kernel.code}"
+            if kernel.cooperation:
+                team.atomic(builder.grid_idx[0], int(pointers.data.flat[0]), *(setting.name for setting in order))
             return watched("atomic", lambda *args: atomic(op, *args, *order), 2)(pointers, values, mask)
 
         return update
@@ -145,10 +151,12 @@ def _checked_accesses(kernel, tensors, sites, record):
     with (
         mock.patch.object(triton_interpreter, "_patches", lambda: patches),
         mock.patch.object(interpreter, "overlap_step", overlap_step),
+        mock.patch.object(builder, "create_barrier", lambda *_: team.barrier(builder.grid_idx[0])),
         mock.patch.object(builder, "create_masked_load", watched("load", builder.create_masked_load, 1)),
         mock.patch.object(builder, "create_masked_store", watched("store", builder.create_masked_store, 2)),
     ):
         yield
+    assert not team.races(), f"a load races with another program's store in\n{kernel.code}"
     for site, batches in sites.items():
         if site[0] == "store":
             written = numpy.concatenate(batches)

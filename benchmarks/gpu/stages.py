@@ -20,6 +20,7 @@ SHORT_STEPS = {"least_seconds": 45, "most_silent_seconds": 240}
 LONG_STEPS = {"least_seconds": 150, "most_silent_seconds": 1800}  # whole models, which Inductor may tune for minutes
 
 COMPILED_MODEL = "bert_train_4"
+NORMALIZING = [name for name in WORKLOADS if name.startswith(("norm/", "softmax/", "quantization/"))]
 
 
 @dataclass(frozen=True)
@@ -58,9 +59,11 @@ def tests(selection, shares, options, choices):
     return [choices.batch(cases, shares, SHORT_STEPS)]
 
 
-def kernel_race(workloads, workers, choices, fresh):
+def kernel_race(workloads, workers, choices, fresh, **settings):
     seed = choices.seed if fresh else None
-    cases = [choices.case(name, "benchmarks.race", name=name, seed=seed) for name in choices.names(workloads)]
+    cases = [
+        choices.case(name, "benchmarks.race", name=name, seed=seed, **settings) for name in choices.names(workloads)
+    ]
     return [choices.batch(cases, workers, SHORT_STEPS, max(choices.most_workers // workers, 1))]
 
 
@@ -102,6 +105,7 @@ STAGES = {
     "risky": partial(tests, "risky", RISKY_SHARES, []),
     "suite": partial(tests, "others", MANY, []),
     "overlap": partial(tests, "all", MANY, ["--option", "overlap_launches"]),
+    "waits": partial(tests, "all", MANY, ["--option", "grid_waits"]),
     "fresh": partial(kernel_race, WORKLOADS, MANY, fresh=True),
     "models": partial(model_race, LAUNCH_BOUND, MANY),
     "training": partial(model_race, LARGE, FEW),
@@ -111,6 +115,8 @@ STAGES = {
     "fresh_regions": partial(kernel_race, REGIONS, FEW, fresh=True),
     "options": partial(model_race, LAUNCH_BOUND, MANY, contenders=(backends.OURS, *backends.OUR_VARIANTS)),
     "decoder_options": partial(model_race, DECODERS, FEW, contenders=(backends.OURS, "overlap_launches")),
+    "grid_waits": partial(kernel_race, NORMALIZING, MANY, fresh=False, peers=["grid_waits"]),
+    "fresh_grid_waits": partial(kernel_race, NORMALIZING, MANY, fresh=True, peers=["grid_waits"]),
     "host": host_cost,
     "compile": compile_time,
     "refit": refit,

@@ -12,6 +12,7 @@ TEST_STAGES = {
     "risky": "Replay, and tests that need a GPU",
     "suite": "The others",
     "overlap": "With `overlap_launches`",
+    "waits": "With `grid_waits`",
 }
 KERNEL_STAGES = {
     "fresh": "Workloads at fresh sizes",
@@ -20,7 +21,12 @@ KERNEL_STAGES = {
     "fresh_regions": "Regions at fresh sizes",
 }
 MODEL_STAGES = {"models": "Launch-bound models", "training": "Large training steps", "decoders": "Decoders"}
-OPTION_STAGES = {"options": "torchfuser's options", "decoder_options": "Decoders with `overlap_launches`"}
+OPTION_STAGES = {
+    "options": "torchfuser's options",
+    "decoder_options": "Decoders with `overlap_launches`",
+    "grid_waits": "Norms with `grid_waits`",
+    "fresh_grid_waits": "Norms with `grid_waits`, at fresh sizes",
+}
 
 KERNEL_TOLERANCE = 3e-2  # the relative distance from eager's results: a few roundings to bfloat16
 MODEL_TOLERANCE = 1e-1  # such roundings add up over the layers
@@ -66,7 +72,7 @@ def rows_of(results: dict, stage: str) -> list[Row]:
         entries.setdefault(name, {}).update(record["steps"])
         if not record["done"]:
             unfinished.add(name)
-    tolerance = KERNEL_TOLERANCE if stage in KERNEL_STAGES else MODEL_TOLERANCE
+    tolerance = KERNEL_TOLERANCE if stage in KERNEL_STAGES or "grid_waits" in stage else MODEL_TOLERANCE
     return [Row(name, own, tolerance, is_whole=name not in unfinished) for name, own in entries.items() if own]
 
 

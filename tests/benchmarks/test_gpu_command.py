@@ -179,7 +179,7 @@ def test_each_test_is_run_by_one_share_and_a_crash_loses_no_other(tmp_path):
 def test_the_stages_cover_every_workload_and_freeze_only_inference():
     choices = stages.Choices(seed=5, match="", most_workers=16, dry_run=False)
     cases = {stage: [case for b in make(choices) for case in b.cases] for stage, make in stages.STAGES.items()}
-    assert list(cases)[:4] == ["risky", "suite", "overlap", "fresh"]
+    assert list(cases)[:5] == ["risky", "suite", "overlap", "waits", "fresh"]
     assert [(case.name, case.arguments["seed"]) for case in cases["fresh"]] == [(name, 5) for name in WORKLOADS]
     assert [case.name for case in cases["regions"]] == list(REGIONS)
     modes = lambda model: {case.arguments["backend"] for case in cases["models"] if case.arguments["name"] == model}

@@ -1,6 +1,7 @@
 """The launch path, against a stand-in for the CUDA driver that reads arguments as the compiled PTX declares them."""
 
 import ctypes
+import math
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -18,6 +19,7 @@ from torchfuser.compat import cuda_bindings, tensor_bindings
 from torchfuser.ir.target import H100
 from torchfuser.runtime import compiler, cuda, memory, program
 from torchfuser.runtime.replay import graphs
+from torchfuser.runtime.resources import resources_of
 from torchfuser.tools.explain import plan_call
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, every other test uses the real driver")
@@ -36,15 +38,24 @@ class Launch:
     arguments: list
 
 
+class Refused(Exception):
+    """Has the name of the driver's error."""
+
+
 class Driver(CheckedDriver):
     def __init__(self):
         self.ptx_of, self.modules, self.launches, self.attributes, self.failing = {}, [], [], [], {}
         self.thread = threading.local()
+        self.binaries, self.events = {}, []  # by PTX; and what is put on streams or into graphs, in order
+        self.sms, self.cooperates = H100.sms, True
 
     def answer(self, name, *args):
         if name in self.failing:
             return self.failing[name], None
-        return OK, *(getattr(Driver, f"_{name}")(self, *args) or ())
+        try:
+            return OK, *(getattr(Driver, f"_{name}")(self, *args) or ())
+        except Refused as refusal:
+            return getattr(driver.CUresult, f"CUDA_ERROR_{refusal}"), None
 
     def _cuInit(self, flags):
         assert flags == 0
@@ -80,16 +91,65 @@ class Driver(CheckedDriver):
         arguments = [C_TYPES[name].from_address(slot).value for name, slot in zip(types, slots)]
         assert not extra
         self.launches.append(Launch(ptx, tuple(dimensions[:3]), tuple(dimensions[3:]), shared_bytes, stream, arguments))
+        self.events.append(("kernel", stream))
+
+    def _cuCtxGetDevice(self):
+        return [driver.CUdevice(0)]
+
+    def _cuDeviceGetAttribute(self, attribute, device):
+        known = {"MULTIPROCESSOR_COUNT": self.sms, "COOPERATIVE_LAUNCH": int(self.cooperates)}
+        return [known[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]]
+
+    def _cuOccupancyMaxActiveBlocksPerMultiprocessor(self, function, threads, shared_bytes):
+        """Of an H100, which hands out registers to warps by 256, in four equal files."""
+        registers = resources_of(self.binaries[self.modules[int(function) - 1]]).registers
+        warps = min(4 * (H100.registers // 4 // (math.ceil(registers / 8) * 256)), 64)
+        return [min(warps // (threads // 32), H100.sm_shared_bytes // (shared_bytes + 1024), 32)]
+
+    def _require_resident(self, function, programs, threads, shared_bytes):
+        if not self.cooperates:
+            raise Refused("NOT_SUPPORTED")
+        if programs > self.sms * self._cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes)[0]:
+            raise Refused("COOPERATIVE_LAUNCH_TOO_LARGE")
+
+    def _cuLaunchCooperativeKernel(self, function, *settings):
+        self._require_resident(function, math.prod(settings[:3]), math.prod(settings[3:6]), settings[6])
+        self._cuLaunchKernel(function, *settings, 0)
+        self.events[-1] = "cooperative", settings[7]
+
+    def _cuMemsetD32Async(self, address, value, words, stream):
+        if address % 4:
+            raise Refused("INVALID_VALUE")
+        self.events.append(("memset", stream, address, value, words))
+
+    def _cuGraphAddMemsetNode(self, graph, dependencies, count, node, context):
+        self._require_chain(dependencies, count)
+        if node.elementSize not in (1, 2, 4) or not node.width or not node.height:
+            raise Refused("INVALID_VALUE")
+        self._cuMemsetD32Async(int(node.dst), node.value, node.elementSize * node.width * node.height // 4, None)
+        return [driver.CUgraphNode(len(self.events))]
+
+    def _cuGraphKernelNodeSetAttribute(self, node, attribute, value):
+        if self.events[int(node) - 1] != ("kernel", None):
+            raise Refused("INVALID_VALUE")
+        if attribute.name == "CU_LAUNCH_ATTRIBUTE_COOPERATIVE" and value.cooperative:
+            launch = self.launches[-1]
+            function = self.modules.index(launch.ptx) + 1
+            self._require_resident(function, launch.grid[0], launch.block[0], launch.shared_bytes)
+            self.events[int(node) - 1] = "cooperative", None
+
+    def _require_chain(self, dependencies, count):
+        assert list(map(int, dependencies)) == [len(self.events)] * count and count == min(len(self.events), 1)
 
     def _cuGraphCreate(self, flags):
         return [driver.CUgraph(1)]
 
     def _cuGraphAddKernelNode(self, graph, dependencies, count, node):
-        assert list(map(int, dependencies)) == [len(self.launches)] * count and count == min(len(self.launches), 1)
+        self._require_chain(dependencies, count)
         assert not int(node.kern)
         dimensions = [getattr(node, f"{kind}Dim{axis}") for kind in ("grid", "block") for axis in "XYZ"]
         self._cuLaunchKernel(node.func, *dimensions, node.sharedMemBytes, None, node.kernelParams, node.extra)
-        return [driver.CUgraphNode(len(self.launches))]
+        return [driver.CUgraphNode(len(self.events))]
 
     def _cuGraphInstantiate(self, graph, flags):
         return [driver.CUgraphExec(1)]
@@ -113,6 +173,7 @@ def gpu(monkeypatch, offline):
         listings = {}
         binary = real_compile(*args, listings)
         stand_in.ptx_of[binary.cubin] = listings["ptx"]
+        stand_in.binaries[listings["ptx"]] = binary
         return binary
 
     monkeypatch.setattr(cuda, "driver", stand_in)
@@ -180,6 +241,44 @@ def test_an_overlapping_launch_waits_before_it_touches_memory(gpu, linked):
     assert launch.arguments == [x.data_ptr(), result.data_ptr(), 0, 0] and launch.stream == STREAM + 1
     assert gpu.attributes == [(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)]
     assert 0 < launch.ptx.find("griddepcontrol.wait") < launch.ptx.find("ld.global")
+
+
+@pytest.fixture
+def waiting(gpu):
+    """A launch whose programs wait for each other, with tensors for it."""
+    rows = torch.empty(16, 1 << 18, device="meta")
+    (launch,) = planned(lambda x: x.softmax(-1), rows, options={"grid_waits": True}).launches
+    launcher, tensors = cuda.Launcher(launch.kernel, CAPABILITY), [torch.empty(4) for _ in launch.kernel.pointers]
+    counters = launch.invocation.tensors[launch.kernel.cooperation.counters]
+    zeroing = tensors[launch.kernel.cooperation.counters].data_ptr(), 0, *counters.shape
+    assert counters.name == "counters" and launch.invocation.programs > 3 * H100.sms
+    return lambda stream: launcher.launch(stream, launch.invocation.programs, tensors, ()), zeroing
+
+
+@pytest.mark.quick
+def test_programs_that_wait_are_launched_together_after_their_counters_are_zeroed(gpu, waiting):
+    """A capture records the same two calls as a stream."""
+    work, zeroing = waiting
+    graphs.build(work)
+    work(STREAM)
+    assert gpu.events == [e for s in (None, STREAM) for e in (("memset", s, *zeroing), ("cooperative", s))]
+
+
+@pytest.mark.parametrize("lack", [{"sms": 100}, {"cooperates": False}])
+def test_programs_that_cannot_all_be_resident_are_never_launched(gpu, waiting, lack):
+    vars(gpu).update(lack)
+    with pytest.raises(LaunchError, match=r"512 programs of fused_softmax.* only \d+ of them.*grid_waits"):
+        waiting[0](STREAM)
+    assert not gpu.events
+
+
+def test_a_gpu_that_has_shrunk_since_loading_refuses_too(gpu, waiting):
+    work, _ = waiting
+    graphs.build(work)
+    gpu.sms = 100
+    for launch in (lambda: work(STREAM), lambda: gpu.events.clear() or graphs.build(work)):
+        with pytest.raises(LaunchError, match="COOPERATIVE_LAUNCH_TOO_LARGE"):
+            launch()
 
 
 def test_a_thread_without_a_context_gets_the_primary_one(gpu, linked):

@@ -43,12 +43,31 @@ def scalar(value: Any, type_name: str) -> Any:
     return tl.tensor(interpreter.TensorHandle(numpy.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
 
-def run_programs(kernel: Callable[..., None], args: Sequence[Any], programs: int, order: Iterable[int]) -> None:
-    with FRONT_END_LOCK, _patched(), numpy.errstate(all="ignore"), _disable_current_modes():
-        builder.set_grid_dim(programs, 1, 1)
-        for program in order:
-            builder.set_grid_idx(program, 0, 0)
+def run_programs(
+    kernel: Callable[..., None],
+    args: Sequence[Any],
+    programs: int,
+    order: Iterable[int],
+    each: Callable[..., Any] = map,
+) -> None:
+    """`each` applies a function to the programs' numbers, and may do so on other threads."""
+
+    def run(program: int) -> None:
+        with numpy.errstate(all="ignore"):
+            switch_to(program)
             kernel(*args)
+
+    with FRONT_END_LOCK, _patched(), _disable_current_modes():
+        builder.set_grid_dim(programs, 1, 1)
+        list(each(run, order))
+
+
+def switch_to(program: int) -> None:
+    builder.set_grid_idx(program, 0, 0)
+
+
+def integer(scalar: Any) -> int:
+    return int(scalar.handle.data.item())
 
 
 def elementwise(function: Callable[..., torch.Tensor], dtype: Any = None) -> Callable[..., Any]:
@@ -96,7 +115,7 @@ def _patches() -> list[tuple[Any, str, Any]]:
         (interpreter.InterpretedFunction, "__call__", _call_helper),
         (interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
         (interpreter.ScanOps, "generic_scan", _scan_by_doubling),
-        (core.tensor, "__index__", lambda self: int(self.handle.data.item())),
+        (core.tensor, "__index__", integer),
         (tl, "device_assert", _check),
         (tl, "inline_asm_elementwise", lambda _copy, _constraints, operands, *_: operands[0]),
         (builder, "cast_impl", _cast),

@@ -26,6 +26,7 @@ class Options:
     unfused_ops: Collection[Any] = ()  # ops, or their names, that run as ATen calls
     replay: bool = True  # launch-bound graphs are replayed as CUDA graphs
     overlap_launches: bool = False  # programmatic dependent launch, from sm_90
+    grid_waits: bool = False  # programs that share a row keep it in registers, and wait for each other
     parallel_branches: bool = True  # replayed graphs run independent matrix products side by side
     save_like_eager: bool = False  # inputs and results that eager does not save may be overwritten
     products: str = "auto"  # who multiplies matrices: whichever is estimated faster, the library, or our kernels
@@ -35,7 +36,7 @@ class Options:
         for name in ("max_plans", "min_group_size"):
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise OptionError(f"{name} must be a positive integer, not {value!r}")
-        for name in ("replay", "overlap_launches", "parallel_branches", "save_like_eager", "autotune"):
+        for name in ("replay", "overlap_launches", "grid_waits", "parallel_branches", "save_like_eager", "autotune"):
             if type(value := getattr(self, name)) is not bool:
                 raise OptionError(f"{name} must be True or False, not {value!r}")
         if self.products not in PRODUCTS:

@@ -6,7 +6,8 @@ parameter, an alias of one or a staged copy, or still read a buffer that has bee
 So nothing is loaded or stored before the wait, and every program waits. A kernel then ends only after all that are
 ahead of it, which makes one wait cover the whole chain.
 
-Only our own waiting kernels are released early. Any other may assume that the kernel before the last has ended.
+Only our own waiting kernels are released early. Any other may assume that the kernel before the last has ended. A
+kernel whose programs wait for each other takes no part: it needs the whole GPU, and starts only when that is free.
 """
 
 from dataclasses import replace
@@ -15,9 +16,14 @@ from typing import Any
 
 from torchfuser.codegen.plan import GroupPlan, Launch, Plan
 from torchfuser.codegen.triton.kernel import Kernel, generate
+from torchfuser.ir.tensor import Call
 from torchfuser.nest.prefetching import overlapped
 
 OVERLAP_CAPABILITY = 90  # from which CUDA has programmatic dependent launch
+
+
+def _may_overlap(step: Launch | Call) -> bool:
+    return isinstance(step, Launch) and not step.kernel.cooperation
 
 
 def overlapping(plan: Plan) -> Plan:
@@ -25,10 +31,12 @@ def overlapping(plan: Plan) -> Plan:
     if context.target.capability < OVERLAP_CAPABILITY:
         return plan
     given = {*plan.graph.inputs, *plan.graph.constants}  # anything else has just been written, or is yet to be
-    releasing = {id(step) for step, following in pairwise(plan.steps) if isinstance(following, Launch)}
+    releasing = {id(step) for step, following in pairwise(plan.steps) if _may_overlap(following)}
     kernels: dict[Any, Kernel] = {}  # repeated layers share their nests
 
     def with_overlap(launch: Launch, stage: GroupPlan) -> Launch:
+        if not _may_overlap(launch):
+            return launch
         cold = frozenset(t for nest in launch.nests for t in nest.reads if stage.renamed.get(t, t) in given)
         key = tuple(launch.nests), cold, id(launch) in releasing
         if key not in kernels:

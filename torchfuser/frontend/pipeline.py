@@ -32,7 +32,7 @@ from torchfuser.passes.subgraphs import called_subgraphs
 from torchfuser.runtime import timing
 from torchfuser.runtime.compiler import binaries_of
 from torchfuser.runtime.resources import resources_of
-from torchfuser.schedulers.context import Context
+from torchfuser.schedulers.context import HELD_ACROSS_WAITS, Context
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Planner:
     @gc_paused()
     def plan(self, example: Example) -> tuple[Plan, HostProgram]:
         began = time.perf_counter()
-        plan = self._plan_within(Context(self.target, example))
+        plan = self._plan_within(Context(self.target, example, HELD_ACROSS_WAITS if self.options.grid_waits else 0))
         if self.options.overlap_launches:
             plan = overlapping(plan)
         plan.size_classes = size_classes(self.graph, example) if self.options.products != "library" else []

@@ -1,6 +1,6 @@
 """Takes each fusion group through the segmenter and the code generator, which gives the plan of a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -69,8 +69,10 @@ def make_plan(graph: Graph, partitioned: Sequence[Group | Call], context: Contex
 
 
 def _plan_without_spills(group: Group, context: Context, binaries: Binaries) -> GroupPlan:
-    """Plans products again, with smaller tiles, for as long as one spills and there are any."""
+    """Plans products and kernels that wait again, with smaller tiles, for as long as one spills and there are any."""
     planned = _plan_to_fit(group, context, binaries)
+    if any(binaries.spilled_bytes([launch.kernel for launch in planned.launches if launch.kernel.cooperation])):
+        return _plan_without_spills(group, replace(context, most_held=context.most_held // 2), binaries)
     while True:
         registers = lambda launch: max(nest.tiling.price.registers if nest.tiling.price else 0 for nest in launch.nests)
         doubtful = [launch for launch in planned.launches if any(map(_may_spill, launch.nests))]
@@ -102,11 +104,19 @@ def _plan_to_fit(group: Group, context: Context, binaries: Binaries) -> GroupPla
             raise NoTileFits(context) from None
         doubtful = [launch for launch in planned.launches if launch.kernel.shared_limit is not None]
         for launch, needed in zip(doubtful, binaries.shared_bytes([launch.kernel for launch in doubtful])):
-            if needed > context.target.shared_bytes:
+            if needed > (launch.kernel.shared_limit or needed):
                 context = with_smaller_tiles(context, max(launch.nests, key=most_shared_bytes), needed)
                 break
         else:
             return planned
+
+
+def _waiting_apart(launches: list[list[LoopNest]]) -> Iterator[list[LoopNest]]:
+    """A nest whose programs wait for each other has been sized for a GPU of its own."""
+    for nests in launches:
+        yield from ([nest] for nest in nests if nest.tiling.waits)
+        if others := [nest for nest in nests if not nest.tiling.waits]:
+            yield others
 
 
 def _plan_group(group: Group, context: Context) -> GroupPlan:
@@ -119,7 +129,7 @@ def _plan_group(group: Group, context: Context) -> GroupPlan:
         computed |= dict.fromkeys(found.nests, computed_by(found.seeds, inlined) & rank.keys())
 
     launches = []
-    for packed in pack(list(computed), context):
+    for packed in _waiting_apart(pack(list(computed), context)):
         computes = sorted(set().union(*(computed[nest] for nest in packed)), key=rank.__getitem__)
         nests = [finish(nest, context.example) for nest in packed]
         invocation = generate(nests, [origin.op for origin in origins_of(computes)], context)

@@ -12,7 +12,7 @@ import torch
 
 from torchfuser.ir.expr import Const, Expr, Load
 from torchfuser.ir.index import Axis, Index
-from torchfuser.ir.node import Node, Replace
+from torchfuser.ir.node import Node, Replace, nodes_of
 from torchfuser.ir.sizes import Size, product, tidy
 from torchfuser.ir.tensor import Scattered, Tensor
 
@@ -48,6 +48,38 @@ def store_of(tensor: Tensor, offset: Index, value: Expr) -> Store:
     if isinstance(tensor.destination, Scattered) and tensor.destination.combines:
         return Atomic(tensor.storage, offset, value, tensor.destination.combines)
     return Store(tensor.storage, offset, value)
+
+
+@dataclass(frozen=True, eq=False)
+class Wait(Node):
+    """Holds a program until each one of its team has made some stores, which are then visible to all of them."""
+
+    stores: tuple[Store, ...]
+    counters: Tensor  # of arrivals. They are zero when the launch begins
+    offset: Index  # of the team's counter
+    team: int  # its programs
+
+    def find_operands(self) -> tuple[Node, ...]:
+        return (*self.stores, self.offset)
+
+    def find_axes(self, operands: tuple[Node, ...]) -> frozenset[Axis]:
+        return frozenset()
+
+    def rebuild(self, new: Replace) -> Wait:
+        return Wait(tuple(map(new, self.stores)), self.counters, new(self.offset), self.team)
+
+
+@dataclass(frozen=True, eq=False)
+class Received(Load):
+    """A load of what the programs of a team have stored in this launch."""
+
+    wait: Wait
+
+    def find_operands(self) -> tuple[Node, ...]:
+        return (self.wait, self.offset)
+
+    def rebuild(self, new: Replace) -> Received:
+        return Received(self.tensor, new(self.offset), new(self.wait))
 
 
 @dataclass(frozen=True, eq=False)
@@ -261,6 +293,11 @@ class Tiling:
     # A product's axes never all meet in one value. So each value has only the dimensions of its own axes, and
     # the price of the nest, which depends on what its programs read again, comes with the tile.
     price: Price | None = None
+    resident: int = 0  # if its programs wait for each other, how many of them each SM must hold at once
+
+    @cached_property
+    def waits(self) -> list[Wait]:
+        return nodes_of(Wait, self.stores) if self.resident else []
 
     @property
     def is_product(self) -> bool:
@@ -429,17 +466,21 @@ class LoopNest:
 
     @cached_property
     def reads(self) -> list[Tensor]:
-        return list(dict.fromkeys(node.tensor for node in self.nodes() if isinstance(node, Load)))
+        """Those that exist before the launch."""
+        return list(dict.fromkeys(node.tensor for node in self.nodes() if type(node) is Load))
 
     @cached_property
     def writes(self) -> list[Tensor]:
-        return list(dict.fromkeys(store.tensor for store in self.tiling.stores))
+        counters = (wait.counters for wait in self.tiling.waits)
+        return list(dict.fromkeys([*(store.tensor for store in self.tiling.stores), *counters]))
 
 
 def needs(node: Node, tiling: Tiling, predicates: Predicates) -> Iterable[Node]:
     """What must be computed before a node: its operands, with the offsets and masks that predicates chose."""
     if isinstance(node, Load | Store):
         addressing = [part for transfer in predicates.transfers[node] for part in (transfer.offset, transfer.mask)]
+        if isinstance(node, Received):
+            return [node.wait, *addressing]
         return [node.value, *addressing] if isinstance(node, Store) else addressing
     if node in predicates.conditions:
         return (*node.operands, predicates.conditions[node])

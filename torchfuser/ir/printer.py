@@ -25,6 +25,7 @@ from torchfuser.ir.nest import (
     Statement,
     Store,
     Stretch,
+    Wait,
     loops_in,
     needs,
     nodes_in,
@@ -215,8 +216,8 @@ def _stem(node: Node) -> str:
         return "mask"
     if isinstance(node, Apply | Reduce | Ranged):
         return {"cast": "v", "and": "bits", "or": "bits", "not": "bits"}.get(node.op, node.op.removeprefix("fast_"))
-    stems = {Scan: "scan", Sort: "keys", Load: "x", Index: "offset", Lookup: "picked", Lanes: "valid", Dot: "product"}
-    return stems.get(type(node), "index")
+    stems = {Scan: "scan", Sort: "keys", Index: "offset", Lookup: "picked", Lanes: "valid", Dot: "product"}
+    return "x" if isinstance(node, Load) else stems.get(type(node), "index")
 
 
 class NestPrinter(Printer):
@@ -253,6 +254,8 @@ class NestPrinter(Printer):
             self._loop(statement)
         elif isinstance(statement, Store):
             self.store(statement)
+        elif isinstance(statement, Wait):
+            self.command("wait_for_team", self.counter_of(statement), str(statement.team))
         elif isinstance(statement, Stretch):  # its numbers get names, since they may be made of carries
             self.stretches[statement] = names = [self.fresh("bound") for _ in statement.operands]
             for name, number in zip(names, statement.operands):
@@ -312,6 +315,9 @@ class NestPrinter(Printer):
 
     def command(self, name: str, *args: Text | str) -> None:
         self.emit(call(name, *args).source)
+
+    def counter_of(self, wait: Wait) -> str:
+        return f"{wait.counters}[{self.text[wait.offset].source}]"
 
     def prefetched(self, prefetch: Prefetch) -> str:
         return f"{prefetch.tensor}[{inline(prefetch.offset, {})}] for request < {prefetch.request.extent}"

@@ -14,6 +14,7 @@ OLDEST_CAPABILITY = 75
 COPY_SHARE = 0.9  # of the memory's peak bandwidth, which a device copy reaches
 KB, MB, GB = 1 << 10, 1 << 20, 1 << 30
 REGISTERS = 65536  # per SM, on every GPU that is named here
+RESERVED_SHARED_BYTES = KB  # that CUDA keeps for each resident program, from sm_80
 
 ISSUED_PER_CYCLE = 128  # instructions of threads on one SM: four warps can issue at once
 CYCLES_PER_US = 1700.0  # a typical clock

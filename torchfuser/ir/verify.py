@@ -16,13 +16,16 @@ from torchfuser.ir.nest import (
     Loop,
     LoopNest,
     Policy,
+    Received,
     Statement,
     Store,
+    Wait,
     needs,
     nodes_in,
 )
 from torchfuser.ir.node import Node, nodes_of
 from torchfuser.ir.scan import Scan, Sort
+from torchfuser.ir.sizes import product
 
 
 def verify(nest: LoopNest) -> None:
@@ -115,7 +118,13 @@ def _verify_node(nest: LoopNest, node: Node, defined: set[Node], loops: Sequence
             bindings = [tiling.binding_of[axis] for axis in node.over | node.position.axes]
             whole = all(binding.programs == 1 and not binding.looped for binding in bindings)
             require(isinstance(node.key, Lanes) and whole, "a sort may see invalid lanes, or only part of its row")
+        case Wait():
+            _verify_wait(nest, node, loops)
+        case Received():
+            require(any(s.tensor is node.tensor for s in node.wait.stores), f"{node.tensor} follows another's wait")
         case Load():
+            published = (store.tensor for wait in tiling.waits for store in wait.stores)
+            require(node.tensor not in published, f"{node.tensor} is loaded with no wait for its writers")
             require(node.offset not in predicates.partial, "an offset depends on a partial result")
         case Store():
             covered, shared = node.offset.axes, predicates.shared.get(node, ())
@@ -132,6 +141,21 @@ def _verify_node(nest: LoopNest, node: Node, defined: set[Node], loops: Sequence
                     require(binding.part in covered, f"a partial result is stored in {node.tensor} as if complete")
                 own = binding.programs == 1 or binding.axis in covered or binding.part in covered
                 require(own or binding in shared, f"several programs write one element of {node.tensor}")
+
+
+def _verify_wait(nest: LoopNest, wait: Wait, loops: Sequence[Loop]) -> None:
+    require = lambda condition, problem: _require(condition, nest, problem)
+    tiling = nest.tiling
+    require(tiling.resident and type(tiling.programs) is int, "programs wait that may not all be resident")
+    require(not nest.overlap, "programs wait for each other in a launch that starts early")
+    team = [binding for binding in tiling.bindings if binding.programs != 1 and binding.part not in wait.offset.axes]
+    require(product(binding.programs for binding in team) == wait.team, "a wait is for more or fewer than arrive")
+    for loop in loops:
+        is_even = loop.binding not in team and not loop.binding.open_ended and not loop.fold.stretch
+        require(is_even, "the programs of a team may wait a different number of times")
+    for store in wait.stores:
+        shared = nest.predicates.shared.get(store, ())
+        require(all(binding in team for binding in shared), f"{store.tensor} is written by another team")
 
 
 def _from_carries(node: Node, over: frozenset[Axis]) -> bool:

@@ -13,7 +13,7 @@ from math import prod
 from torchfuser.ir.expr import Load, Reduce
 from torchfuser.ir.fusion import Refusal
 from torchfuser.ir.index import Axis
-from torchfuser.ir.nest import Carry, Dot, Fold, Loop, Predicates, Statement, Store, Tiling, needs
+from torchfuser.ir.nest import Carry, Dot, Fold, Loop, Predicates, Received, Statement, Store, Tiling, needs
 from torchfuser.ir.node import Node, postorder
 
 EARLY_LOAD_BUDGET = 8  # elements per thread, up to which all loads are issued before any reduction
@@ -120,9 +120,12 @@ class _Placer:
         for targets in [early, *(stages[number] for number in sorted(stages)), last]:
             pending = postorder(targets, seen, self.needs)
             loads = [node for node in pending if isinstance(node, Load)]
+            if self.tiling.resident:  # all that a wait makes visible is fetched in one trip to the L2
+                loads += [node for node in cone if isinstance(node, Received) and node.wait in pending]
             values = [node for node in pending if not isinstance(node, Store) and node not in targets]
-            order += postorder([*loads, *values, *targets], seen, self.needs)
-            seen.update(pending)
+            stage = postorder([*loads, *values, *targets], seen, self.needs)
+            order += stage
+            seen.update(stage)
         return order
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from torchfuser.ir.expr import Apply, Load
 from torchfuser.ir.index import Atom, Axis, Digit, Guarded, Index, Lookup
-from torchfuser.ir.nest import LoopNest, Store, nodes_in
+from torchfuser.ir.nest import LoopNest, Received, Store, Tiling, nodes_in
 from torchfuser.ir.node import Node, nodes_of, postorder
 from torchfuser.ir.ranged import Ranged, Step
 from torchfuser.ir.scan import Scan, Sort
@@ -29,13 +29,16 @@ _INSTRUCTIONS = {
     "random_word": 14,
 }
 _MATH_FUNCTION = 20  # any other op
-_OTHER_NODES = {Scan: 4, Sort: 60, Ranged: 4, Lookup: 24, Load: 1, Digit: 1}
+_OTHER_NODES = {Scan: 4, Sort: 60, Ranged: 4, Lookup: 24, Load: 1, Received: 1, Digit: 1}
 _ROUND, _EXCHANGE = 7, 6  # for each key of a sort, as counted in an H100's code
 
 BROADCAST_SHARE = 1 / 16  # a thread computes a value that is broadcast once for several of its elements
 SECTOR_BYTES = 32  # the least that memory transfers
 SMALL_TABLE_BYTES = 1024  # such as a code book, which gathers find in the L1 after its first read
 MOST_SCATTER_PENALTY = 4.0  # neighbouring programs find the rest of a sector in the L2, so not all of it is lost
+# In the time of a launch. Both are guesses, which no GPU has checked.
+WAIT_LAUNCHES = 0.5
+ZEROING_LAUNCHES = 0.5  # of the counters, before a launch that waits
 
 
 def instructions(node: Node) -> int:
@@ -173,7 +176,17 @@ def time_us(nests: Iterable[LoopNest], target: Target, example: Example) -> floa
 def _work_us(nest: LoopNest, target: Target, example: Example) -> float:
     if nest.tiling.price:
         return nest.tiling.price.work_us
-    return max(memory_us(nest, target, example), arithmetic_us(nest, target, example))
+    busy_us = max(memory_us(nest, target, example), arithmetic_us(nest, target, example))
+    return busy_us + waiting_us(nest.tiling, target, example)
+
+
+def waiting_us(tiling: Tiling, target: Target, example: Example) -> float:
+    """What the waits of a launch add. Where there are several teams, one works during half of another's."""
+    if not tiling.waits:
+        return 0.0
+    rounds = product(ceil_div(example.estimate(b.axis.extent), b.programs * b.block) for b in tiling.looped)
+    exposed = 1.0 if tiling.programs == tiling.waits[0].team else 0.5
+    return target.launch_us * (ZEROING_LAUNCHES + WAIT_LAUNCHES * len(tiling.waits) * rounds * exposed)
 
 
 def least_time_us(nests: Iterable[LoopNest], target: Target, example: Example) -> float:

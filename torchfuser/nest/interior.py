@@ -23,6 +23,8 @@ def interior_binding(nest: LoopNest, example: Example) -> Binding | None:
     )
     if binding is None or not binding.ragged or not binding.fast or tiling.stages > 1 or tiling.is_product:
         return None
+    if tiling.resident:  # what it holds across a wait leaves no registers for a second copy's addresses
+        return None
     if not binding.looped and tiling.tile_elements == binding.block:  # whole warps skip the edges of a single row
         return None
     masks_lanes = binding.window or any(isinstance(node, Lanes) for node in nest.predicates.conditions)

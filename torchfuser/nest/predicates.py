@@ -23,6 +23,7 @@ from torchfuser.ir.nest import (
     Stretch,
     Tiling,
     Transfer,
+    Wait,
 )
 from torchfuser.ir.node import Node, nodes_of, postorder
 from torchfuser.ir.ranged import Step
@@ -110,6 +111,8 @@ class _Analysis:
         partial = self.found.partial
         if isinstance(node, Stretch):  # it is meant to hold for the program's own lanes only
             return
+        if isinstance(node, Wait):  # after it, the partials of all programs are at hand
+            return
         axes = frozenset().union(*[partial[operand] for operand in node.operands if operand in partial])
         reduced: Iterable[Axis] = ()
         if isinstance(node, Reduce | Dot):
@@ -177,7 +180,7 @@ def _before(lane: Axis, limit: Index) -> Expr:
 def _defined(value: Expr) -> Expr:
     """The lanes on which no guard has failed on the way to a value."""
     defined: dict[Node, Expr] = {}
-    stops = (Index, Collective, Dot, Final)
+    stops = (Index, Collective, Dot, Final, Wait)
     for node in postorder([value], operands=lambda node: () if isinstance(node, stops) else node.operands):
         if isinstance(node, stops):
             defined[node] = _guards(node) if isinstance(node, Index) else TRUE

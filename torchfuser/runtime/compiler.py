@@ -37,6 +37,8 @@ def compile_kernel(
     ]
     parameters += [(TRITON_TYPES[dtype], factor) for dtype, factor in kernel.numbers]
     job = Job(kernel.name, kernel.code, tuple(parameters), kernel.warps, capability, listed=listings is not None)
+    if kernel.cooperation:  # a variant for misaligned pointers may then spill, but it still fits
+        job = replace(job, registers=kernel.cooperation.registers)
     run = run_stages if can_compile_here() else run_in_worker
     binary, texts = run(job)
     if "tl.dot" in kernel.code:  # ptxas spills for an occupancy that the shared memory of a product rules out anyway

@@ -13,6 +13,7 @@ from cuda.bindings import driver
 
 from torchfuser.codegen.triton.kernel import Kernel
 from torchfuser.compat import cuda_bindings
+from torchfuser.compat.triton_stages import Binary
 from torchfuser.errors import LaunchError
 from torchfuser.ir.nest import VECTOR_BYTES
 from torchfuser.runtime.compiler import binary_of, start_compiling
@@ -86,7 +87,12 @@ class Launcher:
         )
         self.table_address = ctypes.addressof(self.table)
         self.lock = threading.Lock()  # the driver reads the slots with the GIL released
-        self.enqueue = _overlapping_launch() if kernel.overlaps else driver.cuLaunchKernel
+        self.cooperation = kernel.cooperation
+        self.enqueue = driver.cuLaunchKernel
+        if kernel.cooperation:  # the driver then starts all its programs together, or refuses
+            self.enqueue = lambda *settings: driver.cuLaunchCooperativeKernel(*settings[:-1])
+        elif kernel.overlaps:
+            self.enqueue = _overlapping_launch()
 
     def _load(self, misaligned: frozenset[int]) -> tuple[Any, int, int]:
         """The driver's function, and the threads and bytes of shared memory that each of its programs takes."""
@@ -96,6 +102,11 @@ class Launcher:
         if binary.shared_bytes > DEFAULT_SHARED_BYTES:
             attribute = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(f"sizing {binary.name}", driver.cuFuncSetAttribute(function, attribute, binary.shared_bytes))
+        if self.cooperation and (resident := _most_resident(function, binary)) < self.cooperation.programs:
+            raise LaunchError(
+                f"the {self.cooperation.programs} programs of {binary.name} wait for each other, and this GPU can run "
+                f"only {resident} of them together. Compile without the option grid_waits"
+            )
         return function, binary.threads, binary.shared_bytes
 
     def launch(self, stream: Any, programs: int, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
@@ -111,15 +122,38 @@ class Launcher:
         elif loaded is None:
             loaded = self.aligned = self.load(frozenset())
         function, threads, shared_bytes = loaded
+        if cooperation := self.cooperation:
+            _zero(addresses[cooperation.counters], cooperation.words, stream)
         with self.lock:
             self.pack(self.slots, 0, *addresses, *numbers)
             if type(stream) is not int:
-                return stream.add_kernel(function, programs, threads, shared_bytes, self.table_address)
+                stream.add_kernel(function, programs, threads, shared_bytes, self.table_address)
+                if cooperation:
+                    stream.make_cooperative()
+                return
             returned = self.enqueue(
                 function, programs, 1, 1, threads, 1, 1, shared_bytes, stream, self.table_address, 0
             )
         if returned[0]:
             checked(f"launching {self.kernel.name}", returned)
+
+
+def _most_resident(function: Any, binary: Binary) -> int:
+    """The programs that a cooperative launch may have."""
+    device, attributes = checked("finding the device", driver.cuCtxGetDevice()), driver.CUdevice_attribute
+    ask = lambda attribute: checked("asking about the device", driver.cuDeviceGetAttribute(attribute, device))
+    if not ask(attributes.CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH):
+        return 0
+    per_sm = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, binary.threads, binary.shared_bytes)
+    return checked(f"sizing {binary.name}", per_sm) * ask(attributes.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)
+
+
+def _zero(address: int, words: int, stream: Any) -> None:
+    """Each launch has counters of its own, and each replay zeroes them again. So no two ever share a count."""
+    if type(stream) is int:
+        checked("zeroing counters", driver.cuMemsetD32Async(address, 0, words, stream))
+    else:
+        stream.add_zeroing(address, words)
 
 
 def _overlapping_launch() -> Callable[..., Any]:

@@ -1,5 +1,6 @@
 """Runs a kernel's text on the CPU, in Triton's interpreter, with PyTorch's functions for what only a GPU has."""
 
+import ctypes
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,8 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from torchfuser.codegen.triton import instructions, packed_instructions, waits
 from torchfuser.codegen.triton.kernel import Kernel
-from torchfuser.compat.triton_interpreter import elementwise, load_kernel, run_programs, scalar
+from torchfuser.compat.triton_interpreter import elementwise, integer, load_kernel, run_programs, scalar, switch_to
 from torchfuser.compat.triton_types import TRITON_TYPES
+from torchfuser.runtime.turns import Turns
 
 
 def program_order(programs: int) -> Sequence[int]:
@@ -31,6 +33,8 @@ class Interpreted:
         self.kernel = kernel
         helpers = {name: _HELPERS[name] for name in (*instructions.HELPERS, *packed_instructions.HELPERS)}
         helpers |= {name: lambda *args, name=name: overlap_step(name, *args) for name in waits.OVERLAP_HELPERS}
+        self.turns = Turns()
+        helpers["pause"] = lambda arrived: switch_to(self.turns.pause(integer(arrived)))
         self.function = load_kernel(kernel.name, kernel.code, {"libdevice": _Libdevice(), **helpers})
 
     def __call__(self, _stream: Any, programs: int, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> None:
@@ -41,7 +45,9 @@ class Interpreted:
             start = on_host[StorageWeakRef(tensor.untyped_storage())].data_ptr()
             args.append(scalar(start + tensor.storage_offset() * tensor.element_size(), f"*{TRITON_TYPES[dtype]}"))
         args += [scalar(number, TRITON_TYPES[dtype]) for number, (dtype, _) in zip(numbers, self.kernel.numbers)]
-        run_programs(self.function, args, programs, program_order(programs))
+        if cooperation := self.kernel.cooperation:
+            ctypes.memset(integer(args[cooperation.counters]), 0, 4 * cooperation.words)
+        run_programs(self.function, args, programs, program_order(programs), self.turns.map if cooperation else map)
         for key, storage in storages.items():
             if on_host[key] is not storage:
                 storage.copy_(on_host[key])

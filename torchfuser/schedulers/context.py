@@ -13,6 +13,7 @@ from torchfuser.ir.target import H100, Example, Target
 RULES_FILE = Path(__file__).with_name("tile_rules.json")
 USUAL_WARPS = 4  # of a program: one for each of an SM's schedulers
 MOST_WARPS = 32  # that CUDA allows a program
+HELD_ACROSS_WAITS = 64  # of a thread's registers, at first: half of those that it has
 FEWEST_LANES = WARP_THREADS  # to which a tile shrinks: one for each thread of a warp
 
 
@@ -41,6 +42,7 @@ FITTED_RULES = TileRules(**json.loads(RULES_FILE.read_text()))
 class Context:
     target: Target
     example: Example
+    most_held: int = 0  # registers of a thread that hold rows across a wait. With none, no program waits for another
     # These are lowered to plan again after a kernel took more shared memory than the GPU has.
     most_lanes: int = sys.maxsize  # of a tile
     most_stages: int = sys.maxsize  # of a loop

@@ -23,7 +23,7 @@ MOST_LANES_IN_APPLY = 8192  # times its large operands, each of which takes a re
 def schedule(name: str, style: str, online: Fusion, accesses: Accesses, parts: int) -> list[Tiling]:
     """The launches of a split reduction, or none if it is better unsplit."""
     context = accesses.context
-    fusion, order, deferred = _deferring(online, accesses)
+    fusion, order, deferred = deferring(online, accesses)
     if parts == 1 and not deferred:
         return []
     (over,) = fusion.reduced
@@ -91,7 +91,7 @@ def short_runs(accesses: Accesses, over: frozenset[Axis]) -> frozenset[Axis]:
     return frozenset(tail if short and len(tail) < len(over) else ())
 
 
-def _deferring(fusion: Fusion, accesses: Accesses) -> tuple[Fusion, list[Axis], frozenset[Axis]]:
+def deferring(fusion: Fusion, accesses: Accesses) -> tuple[Fusion, list[Axis], frozenset[Axis]]:
     """Reduced factors to leave for the combination, so that tiles read long aligned runs with the kept axis."""
     order, context, (over,) = accesses.order, accesses.context, fusion.reduced
     unchanged = fusion, order, frozenset[Axis]()

@@ -1,8 +1,8 @@
 """Spreads reductions over several programs, as a sequence of launches.
 
 Each pass writes one partial result per program, and a small launch combines them. Whatever the
-results are broadcast back into runs last. No program waits for another, so nothing can hang, and
-partials are combined in a fixed order, so every run gives the same bits.
+results are broadcast back into runs last. Partials are combined in a fixed order, so every run
+gives the same bits. No program waits for another, unless teams.py joins the phases into one launch.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -42,6 +42,7 @@ class Split:
     example: Example
     deferred: frozenset[Axis] = frozenset()  # reduced factors that only the combination reduces
     apply_combines: bool = False  # each program of the last phase combines the partials, which saves a launch
+    holds: bool = False  # the phases are one launch, whose programs keep their values and see only their own rows
 
     def phases(self) -> Phases:
         self.read_part = Axis("share", self.part.extent)  # `part`, as the combination sees it
@@ -59,7 +60,8 @@ class Split:
 
         early = [[store for store in wide if self.passes[store] == n and not waits(store)] for n in range(count)]
         last += [store for store in wide if self.passes[store] < count and waits(store)]
-        self.reloads = self._hand_over(last, early[0], [r for r in reductions if self.passes[r] == 1]) if last else {}
+        first = [reduction for reduction in reductions if self.passes[reduction] == 1]
+        self.reloads = self._hand_over(last, early[0], first) if last and not self.holds else {}
         partials = [
             self._partial_phase(number, [r for r in reductions if self.passes[r] == number], stores)
             for number, stores in enumerate(early, 1)
@@ -135,7 +137,7 @@ class Split:
 
     def _split_moments(self, x: Expr, stores: list[Store]) -> None:
         own = Moments(**{op: reduce(op, self.over, x) for op in moments.tracked(x)})
-        count = self._stored_by_parts(own.count, stores, same_in_all_rows=True)
+        count = self._stored_by_parts(own.count, stores, same_in_all_rows=not self.holds)
         squares = self._stored_by_parts(own.squares, stores)
         total = reduce("sum", self.over, x)
         if own.lost is None:

@@ -13,8 +13,9 @@ from torchfuser.codegen.triton.parameters import Assumption, Number
 from torchfuser.codegen.triton.product_writer import ProductWriter
 from torchfuser.codegen.triton.shared_memory import most_shared_bytes
 from torchfuser.codegen.triton.writer import TritonWriter
-from torchfuser.ir.nest import LoopNest
+from torchfuser.ir.nest import LoopNest, Tiling
 from torchfuser.ir.sizes import Size, tidy
+from torchfuser.ir.target import REGISTERS, RESERVED_SHARED_BYTES
 from torchfuser.ir.tensor import Tensor
 from torchfuser.ir.verify import verify
 from torchfuser.schedulers.context import Context
@@ -30,6 +31,16 @@ MOST_MERGEABLE_SECTIONS = 6
 
 
 @dataclass(frozen=True)
+class Cooperation:
+    """What a kernel needs whose programs wait for each other."""
+
+    programs: int  # that must all be resident at once
+    registers: int  # the most that a thread may then have
+    counters: int  # the pointer to those that must be zero when it starts
+    words: int  # of the counters
+
+
+@dataclass(frozen=True)
 class Kernel:
     """All that is needed to compile or interpret a kernel. Equal kernels are compiled once."""
 
@@ -40,7 +51,8 @@ class Kernel:
     warps: int
     overread: tuple[int, ...]  # the pointers that are read up to the next 16-byte boundary
     overlaps: bool = False  # it waits for the kernel ahead of it by itself
-    shared_limit: int | None = None  # the GPU's shared memory, if a binary of this kernel could need more
+    shared_limit: int | None = None  # the shared memory that a program may have, if a binary could need more
+    cooperation: Cooperation | None = None
 
 
 @dataclass(frozen=True)
@@ -83,10 +95,21 @@ def generate(nests: Sequence[LoopNest], ops: Sequence[str], context: Context) ->
     kernel = Kernel(name, code, *types, warps, tuple(n for n, tensor in enumerate(tensors) if tensor in overread))
     if all(nest.overlap for nest in nests):
         kernel = replace(kernel, overlaps=True)
-    if max(map(most_shared_bytes, nests)) > context.target.shared_bytes:
-        kernel = replace(kernel, shared_limit=context.target.shared_bytes)
+    shared_limit = context.target.shared_bytes
+    if any(nest.tiling.waits for nest in nests):
+        (tiling,) = (nest.tiling for nest in nests)  # with others beside it, its programs would not all be resident
+        kernel = replace(kernel, cooperation=_cooperation(tiling, list(tensors)))
+        shared_limit = min(shared_limit, context.target.sm_shared_bytes // tiling.resident - RESERVED_SHARED_BYTES)
+    if max(map(most_shared_bytes, nests)) > shared_limit:
+        kernel = replace(kernel, shared_limit=shared_limit)
     assumptions = tuple(dict.fromkeys(a for writer in writers for a in writer.parameters.assumptions))
     return Invocation(kernel, tuple(tensors), tuple(numbers), ends[-1], assumptions)
+
+
+def _cooperation(tiling: Tiling, tensors: list[Tensor]) -> Cooperation:
+    (counters,) = {wait.counters for wait in tiling.waits}
+    registers = REGISTERS // (tiling.resident * tiling.threads)
+    return Cooperation(tiling.programs, registers, tensors.index(counters), *counters.shape)
 
 
 def _after_name(signature: str, body: Sequence[str]) -> str:

@@ -48,6 +48,8 @@ def _lanes(bindings: tuple[Binding, ...]) -> int:
 def with_smaller_tiles(context: Context, nest: LoopNest, needed: int) -> Context:
     """The context to plan in after a nest took too much. Prefetching goes first, since it moves no more bytes."""
     tiling = nest.tiling
+    if tiling.waits:
+        return replace(context, most_held=context.most_held // 2)
     if tiling.price and tiling.price.shared_bytes > FEWEST_PRODUCT_BYTES:
         return replace(context, most_shared_bytes=min(tiling.price.shared_bytes, context.most_shared_bytes) * 3 // 4)
     if 1 < tiling.stages <= context.most_stages:

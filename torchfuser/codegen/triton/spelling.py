@@ -20,6 +20,7 @@ HELPERS = {
     **instructions.HELPERS,
     **packed_instructions.HELPERS,
     **waits.OVERLAP_HELPERS,
+    **waits.TEAM_HELPERS,
     # tl.max and tl.min skip NaN.
     "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
     "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",

@@ -22,9 +22,11 @@ from torchfuser.ir.nest import (
     Loop,
     LoopNest,
     Prefetch,
+    Received,
     Store,
     Stretch,
     Transfer,
+    Wait,
 )
 from torchfuser.ir.node import Node
 from torchfuser.ir.printer import ADD, UNARY, NestPrinter, Text, call, infix, inline
@@ -143,6 +145,10 @@ class TritonWriter(NestPrinter):
         self.helpers.add(name)
         super().command(name, *args)
 
+    def counter_of(self, wait: Wait) -> str:
+        self.helpers.add("pause")
+        return f"{self.parameters.tensors[wait.counters]} + {self.text[wait.offset].above(ADD)}"
+
     def prefetched(self, prefetch: Prefetch) -> str:
         tensor, request = prefetch.tensor, prefetch.request
         count, name = power_of_two_above(request.extent), self.fresh(request.name)
@@ -207,6 +213,8 @@ class TritonWriter(NestPrinter):
             options.append(self.text[transfer.mask])
         if eviction := self.policy(access).eviction:
             options.append(f'eviction_policy="evict_{eviction.value}"')
+        if isinstance(access, Received):  # so that no compiler moves it, and no L1 serves it
+            options.append("volatile=True")
         return options
 
     def _load(self, load: Load) -> Text:

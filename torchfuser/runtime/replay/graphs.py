@@ -60,6 +60,19 @@ class Builder:
         node.blockDimX, node.blockDimY, node.blockDimZ = threads, 1, 1
         self._add(cuda.driver.cuGraphAddKernelNode, node)
 
+    def make_cooperative(self) -> None:
+        """The kernel that was added last."""
+        attribute = cuda.driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        value = cuda.driver.CUkernelNodeAttrValue()
+        value.cooperative = 1
+        cuda.checked("adding to a graph", cuda.driver.cuGraphKernelNodeSetAttribute(*self.last, attribute, value))
+
+    def add_zeroing(self, address: int, words: int) -> None:
+        node = cuda.driver.CUDA_MEMSET_NODE_PARAMS()
+        node.dst, node.value, node.elementSize, node.width, node.height = address, 0, 4, words, 1
+        context = cuda.checked("finding the context", cuda.driver.cuCtxGetCurrent())
+        self._add(cuda.driver.cuGraphAddMemsetNode, node, context)
+
     def add_copy(self, target: int, source: int, nbytes: int) -> None:
         node = cuda.driver.CUDA_MEMCPY3D()
         node.dstMemoryType = node.srcMemoryType = cuda.driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
