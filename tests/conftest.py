@@ -25,6 +25,16 @@ ABOUT_DEFAULT_PLANS = (
 )
 
 
+def _switch_on(names, set_attribute):
+    from torchfuser.frontend.options import Options
+
+    set_attribute(Options, "__init__", partialmethod(Options.__init__, **dict.fromkeys(names, True)))
+
+
+if inherited := os.environ.get("TESTED_OPTIONS"):  # in a process that a test has started, which shares its cache
+    _switch_on(inherited.split(), setattr)
+
+
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail at once if there is no CUDA device")
     parser.addoption("--exhaustive", action="store_true", help="run every case of the sweeps, not a seeded slice")
@@ -43,11 +53,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _fresh_state(monkeypatch, tmp_path, request):
-    from torchfuser.frontend import options
-
-    switched_on = dict.fromkeys(request.config.getoption("--option"), True)
-    if switched_on and not request.node.nodeid.startswith(ABOUT_DEFAULT_PLANS):
-        monkeypatch.setattr(options.Options, "__init__", partialmethod(options.Options.__init__, **switched_on))
+    if (names := request.config.getoption("--option")) and not request.node.nodeid.startswith(ABOUT_DEFAULT_PLANS):
+        _switch_on(names, monkeypatch.setattr)
+        monkeypatch.setenv("TESTED_OPTIONS", " ".join(names))
     monkeypatch.setenv("TORCHFUSER_CACHE_DIR", str(tmp_path / "cache"))
     torch.compiler.reset()
     torch.manual_seed(0)
