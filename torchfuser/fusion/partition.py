@@ -104,6 +104,7 @@ class _Partition:
         self._join_siblings(unhurried)
         self._put_off_counters(unhurried, set(graph.inputs))
         self._release_memory(graph)
+        self._join_earlier_groups()
 
     def _size(self, tensor: Tensor) -> int:
         return self.example.estimate(tensor.nbytes)
@@ -258,6 +259,19 @@ class _Partition:
                 self.slot |= dict.fromkeys(due, slot)
             if call:
                 allocated += sum(self._size(tensor) for _, tensor in call.results)
+
+    def _join_earlier_groups(self) -> None:
+        """A small group that need not wait, such as a weight's cast or new layout, shares the launch before it."""
+        groups: dict[int, list[Tensor]] = defaultdict(list)
+        for tensor in self.tensors:
+            groups[self.slot[tensor]].append(tensor)
+        host, held = None, 0
+        for slot, group in sorted(groups.items()):
+            held += sum(map(self._size, self._results_of(group)))
+            if host is not None and held <= holding.NEGLIGIBLE_BYTES and self._may_move(group, host):
+                self.slot |= dict.fromkeys(group, host)
+            else:
+                host, held = slot, 0
 
     def _may_move(self, cluster: list[Tensor], slot: int) -> bool:
         inside = set(cluster)

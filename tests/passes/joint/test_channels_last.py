@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchfuser
-from tests.harness import check, randn
+from tests.harness import check, check_accuracy, randn
 from tests.passes.helpers import SUBGRAPHS, assert_share_memory_as_in_eager, operands
 from torchfuser.ir.tensor import Library, View
 from torchfuser.passes.joint import channels_last
@@ -72,3 +72,64 @@ def test_convolutions_run_channels_last_in_a_subgraph(kind, grad):
     record = check(SUBGRAPHS[kind](block), *args, fallbacks=None, **CLOSE)
     calls = [call for call in record.calls if call.library is Library.CONVOLUTION]
     assert calls and all(arg.strides[1] == 1 for call in calls for arg in call.args if isinstance(arg, View))
+
+
+def layouts_of(record):
+    """Whether each convolution of the library reads its image channels-last."""
+    return [call.args[0].strides[1] == 1 for call in record.calls if call.library is Library.CONVOLUTION]
+
+
+@pytest.mark.usefixtures("library_products")
+@pytest.mark.parametrize(
+    ("fn", "grad", "relaid"),
+    [
+        pytest.param(lambda x, w: F.conv2d(x, w).relu(), False, False, id="a stored image"),
+        pytest.param(lambda x, w: F.conv2d(x.relu(), w), False, False, id="a returned result"),
+        pytest.param(lambda x, w: F.conv2d(x.relu(), w).relu(), False, True, id="kernels on both sides"),
+        pytest.param(lambda x, w: F.conv2d(x, w, stride=2).relu(), False, True, id="strided"),
+        pytest.param(lambda x, w: F.conv2d(x, w, padding=1).relu(), False, True, id="padded"),
+        pytest.param(lambda x, w: F.conv_transpose2d(x, w, stride=2).relu(), False, True, id="transposed"),
+        pytest.param(lambda x, w: F.conv2d(x, w).relu(), True, True, id="trained"),
+    ],
+)
+def test_a_plain_pointwise_convolution_is_not_worth_a_copy(fn, grad, relaid):
+    record = check(fn, randn(2, 16, 4, 4), randn(16, 16, 1, 1, grad=grad), fallbacks=None, **CLOSE)
+    assert set(layouts_of(record)) == {relaid}
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_depthwise_convolution_takes_the_layout_of_its_image(grad):
+    def fn(x, dense, depthwise, grouped):
+        first = F.conv2d(x, depthwise, padding=1, groups=16)
+        second = F.conv2d(F.conv2d(first, dense, padding=1) * 2, depthwise, padding=1, groups=16)
+        return F.conv2d(second * 2, grouped, groups=2)
+
+    shapes = (2, 16, 4, 4), (16, 16, 3, 3), (16, 1, 3, 3), (16, 8, 3, 3)
+    record = check_accuracy(fn, *(randn(*shape, dtype=torch.float16, grad=grad) for shape in shapes))
+    assert layouts_of(record)[:4] == [False, True, True, False]
+
+
+def test_small_weights_are_laid_out_in_one_launch_and_on_every_call():
+    def fn(x, *weights):
+        for weight in weights:
+            x = F.conv2d(x, weight, padding=1)
+        return x
+
+    calls = [(randn(1, 16, 4, 4), *(randn(16, 16, 3, 3) / 12 for _ in range(3))) for _ in range(2)]
+    record = check(fn, *calls[0], more=calls[1:], **CLOSE)
+    assert len(record.launches) == 2 and len(record.launched) == 4
+
+
+def test_large_weights_are_laid_out_when_they_are_needed():
+    model = nn.Sequential(*(nn.Conv2d(1024, 1024, 3, bias=False, device="meta") for _ in range(3))).to(BF16)
+    report = torchfuser.explain(model.requires_grad_(False), torch.empty(1, 1024, 8, 8, dtype=BF16, device="meta"))
+    assert report.peak_bytes < 2 * model[0].weight.nbytes
+
+
+def test_a_weight_is_laid_out_after_it_is_changed():
+    def fn(x, first, second):
+        y = F.conv2d(x, first, padding=1)
+        second.mul_(y.mean())
+        return F.conv2d(F.conv2d(y, first, padding=1), second)
+
+    check(fn, randn(1, 16, 4, 4), randn(16, 16, 3, 3) / 12, randn(16, 16, 3, 3), **CLOSE)

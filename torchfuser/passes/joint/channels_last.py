@@ -1,4 +1,8 @@
-"""Runs convolutions channels-last, which tensor cores need. cuDNN would otherwise transpose around each of them.
+"""Runs convolutions channels-last, which tensor cores need, wherever that moves no more bytes than the library would.
+
+Given contiguous operands, cuDNN transposes the image, the weight and the result around each product, and the backward
+pass has two. So the copy of a weight is paid in either layout, and here it serves both passes. A plain 1 x 1
+convolution is a matrix product in both layouts, and a depthwise one has kernels for both. Those are not worth a copy.
 
 The fused ops that follow a convolution get that layout too. Whatever could tell sees a copy with the traced strides,
 which costs nothing where it is inlined into a kernel. A tensor and its aliases share one such copy. Subgraphs are
@@ -15,13 +19,14 @@ from torch._prims_common import is_contiguous_for_memory_format_or_false
 from torch.fx import Graph, Node
 
 from torchfuser.compat.tracing.state import convolutions_allow_tf32
-from torchfuser.lowering.fx_views import operand_of, value_of
+from torchfuser.lowering.fx_views import base_of, operand_of, value_of
 from torchfuser.lowering.ops.mutation import IN_PLACE
 from torchfuser.lowering.registry import aten, lowering_of
+from torchfuser.passes.layouts import known_equal
 from torchfuser.passes.nodes import arguments_by_name
 from torchfuser.passes.subgraphs import called_subgraphs
 
-FEWEST_CHANNELS = 16  # of the result. A narrower convolution is taken to gain too little from tensor cores
+FEWEST_FILTERS = 16  # a narrower convolution is taken to gain too little from tensor cores
 # How many of its first operands have a layout: the gradient if there is one, the input and the weight.
 _IMAGE_OPERANDS: dict[Any, int] = {aten.convolution.default: 2, aten.convolution_backward.default: 3}
 
@@ -44,21 +49,33 @@ def _needs_relayout(value: Any) -> bool:
     return _is_in(torch.contiguous_format, value) and not _is_in(torch.channels_last, value)
 
 
+def _is_only_channels_last(value: Any) -> bool:
+    return _is_in(torch.channels_last, value) and not _is_in(torch.contiguous_format, value)
+
+
 def _channels_last(value: Any) -> Any:
     with value.fake_mode, enable_python_dispatcher():
         return torch.empty_like(value, memory_format=torch.channels_last)
 
 
-def _gains_from_layout(node: Node) -> bool:
+def _gains_from_layout(node: Node, trains: bool) -> bool:
     if node.target not in _IMAGE_OPERANDS:
         return False
     arguments = arguments_by_name(node.target, node.args, node.kwargs)
-    if arguments["groups"] != 1:  # grouped ones have kernels for either layout
-        return False
     x, weight = value_of(arguments["input"]), value_of(arguments["weight"])
-    tf32 = x.dtype == torch.float32 and convolutions_allow_tf32()
-    wide = type(weight.shape[0]) is int and weight.shape[0] >= FEWEST_CHANNELS
-    return (tf32 or x.dtype in (torch.float16, torch.bfloat16)) and wide and x.dim() == 4
+    is_16_bits = x.dtype in (torch.float16, torch.bfloat16)
+    if x.dim() != 4 or not (is_16_bits or (x.dtype == torch.float32 and convolutions_allow_tf32())):
+        return False
+    if arguments["groups"] != 1:  # only a depthwise weight is the same in both layouts
+        return is_16_bits and known_equal(weight.shape[1:2], [1]) and _is_only_channels_last(x)
+    if type(weight.shape[0]) is not int or weight.shape[0] < FEWEST_FILTERS:
+        return False
+    sizes = [*weight.shape[2:], *arguments["stride"], *(margin + 1 for margin in arguments["padding"])]
+    # A weight's gradient sums over images and pixels, which only channels-last makes one axis of a matrix.
+    if trains or not known_equal(sizes, [1] * len(sizes)) or not _needs_relayout(x):
+        return True
+    neighbours = [base_of(arguments["input"]), *node.users]
+    return all(_reads_any_layout(neighbour.target) for neighbour in neighbours)  # their kernels absorb the copies
 
 
 class _Relayout:
@@ -68,8 +85,9 @@ class _Relayout:
         self.copies: dict[tuple[Node, torch.memory_format], Node] = {}
 
     def run(self) -> None:
+        trains = any(node.target is aten.convolution_backward.default for node in self.graph.nodes)
         for node in list(self.graph.nodes):
-            if _gains_from_layout(node):
+            if _gains_from_layout(node, trains):
                 for operand in dict.fromkeys(node.args[: _IMAGE_OPERANDS[node.target]]):
                     if not _is_in(torch.channels_last, value := operand.meta["val"]):
                         self._read_copy(node, operand, torch.channels_last, _channels_last(value))
