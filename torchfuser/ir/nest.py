@@ -343,6 +343,8 @@ class Regrouping:
     step: int
     repeat: int
     pick: int
+    clamped: bool = False  # vectors off the tensor are moved onto it, since no lane keeps their elements
+    overreads: bool = False  # the tensor ends inside a vector
 
 
 @dataclass(frozen=True)

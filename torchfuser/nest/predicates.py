@@ -146,10 +146,12 @@ class _Analysis:
             self.found.overread.append(load.tensor)
             inside = self._before_end(binding, (end + (width - 1)) // width * width)
             return (Transfer(offset, self._on_tile(load.axes - {binding.axis}) & inside),)
-        mask = self._on_tile(load.axes) & _guards(load.offset)
         if load.tensor not in self.written and (regrouped := regrouping(load, self.tiling)):
-            return (Transfer(regrouped[0], mask, regrouped[1]),)
-        return (Transfer(load.offset, mask),)
+            offset, found = regrouped
+            if found.overreads:
+                self.found.overread.append(load.tensor)
+            return (Transfer(offset, self._on_tile(load.axes) & _guards(offset), found),)
+        return (Transfer(load.offset, self._on_tile(load.axes) & _guards(load.offset)),)
 
     def _store(self, store: Store) -> tuple[Transfer, ...]:
         covered = store.offset.axes

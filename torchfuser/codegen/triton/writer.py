@@ -223,8 +223,9 @@ class TritonWriter(NestPrinter):
             masks = [] if transfer.mask is TRUE else [self.text[transfer.mask]]
             name = regrouped_loads.helper_name(regrouping, masked=bool(masks))
             self.generated_helpers[name] = regrouped_loads.helper_text(regrouping, masked=bool(masks))
-            groups = self._lane_count(load) // regrouping.lanes
-            return call(name, self.parameters.tensors[load.tensor], self.text[transfer.offset], *masks, str(groups))
+            last = [self.count(last_offset(load.tensor.shape, load.tensor.strides))] if regrouping.clamped else []
+            groups, pointer = self._lane_count(load) // regrouping.lanes, self.parameters.tensors[load.tensor]
+            return call(name, pointer, self.text[transfer.offset], *masks, *last, str(groups))
         address = self._address(load, transfer)
         if self.policy(load).in_tile_shape:
             address = f"tl.broadcast_to({address}, {self._shape(binding.axis for binding in self.tiling.bindings)})"
