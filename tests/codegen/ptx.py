@@ -118,6 +118,8 @@ INSTRUCTIONS = {
     "setp.eq.u32": ("p", "bb", numpy.equal),
     "setp.eq.f32": ("p", "ff", numpy.equal),
     "setp.gt.or.f32": ("p", "ffp", lambda a, b, otherwise: (a > b) | otherwise),
+    "set.gt.u32.f32": ("b", "ff", lambda a, b: numpy.where(a > b, 0xFFFFFFFF, 0)),
+    "set.ge.u32.f32": ("b", "ff", lambda a, b: numpy.where(a >= b, 0xFFFFFFFF, 0)),
     "and.pred": ("p", "pp", numpy.logical_and),
     "cvt.rn.bf16x2.f32": ("b", "ff", _pair(*BF16)),
     "cvt.rna.tf32.f32": ("b", "f", _to_tf32),

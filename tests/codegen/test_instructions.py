@@ -159,6 +159,14 @@ def test_the_hardware_conversion_to_float8_has_eagers_bits(name):
     assert wrong(codes.view(dtype), x.to(dtype)) == 0
 
 
+@pytest.mark.parametrize(("overflow", "beyond"), [(126, 448.0), (127, torch.nan)], ids=["saturating", "NaN"])
+def test_e4m3_overflows_as_either_version_of_eager_does(overflow, beyond):
+    x = torch.tensor([464.0, 464.1, -1, -464.1, -torch.inf, 0, torch.nan, -464, 1e9, 1, 2, 3])
+    codes = evaluated(ptx.Helper(HELPERS["to_float8_e4m3fn"]), x, overflow)
+    wanted = torch.where(x.abs() > 464, beyond * x.sign(), x.clamp(-448, 448))
+    assert wrong(codes.view(torch.float8_e4m3fn).float(), wanted) == 0
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", FLOAT8S)
 def test_a_gpu_converts_to_float8_with_eagers_bits(name):

@@ -54,13 +54,22 @@ def _division(lanes: int) -> str:
     return assembly_function("divide_by_shared(a, b)", assembly, result, [before])
 
 
-def _to_float8(name: str, too_large: str) -> str:
-    """The hardware saturates, where eager may overflow: past halfway from the largest value to the next step."""
+def _to_float8(name: str, largest: int, test: str, limit: str) -> str:
+    """The hardware saturates, where eager may overflow to the next code: past halfway from the largest value to it.
+
+    The codes are mended four at a time, since taking them apart costs more than all the rest of a quantisation.
+    """
     convert = f"cvt.rn.satfinite.{name[:4]}x2.f32"
-    assembly = f"{{ .reg .b16 a, b; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 $0, {{a, b}}; }}"
-    result = f"""code = tl.inline_asm_elementwise(assembly, "=r,r,r,r,r", [x], tl.uint8, True, 4)
-    return tl.where(tl.abs(x) {too_large}, (code & 128) | OVERFLOW, code)"""
-    return assembly_function(f"to_float8_{name}(x, OVERFLOW: tl.constexpr)", assembly, result)
+    saturated = f".reg .b16 a, b; .reg .b32 c, t; {convert} a, $2, $1; {convert} b, $4, $3; mov.b32 c, {{a, b}};"
+    mended = [saturated]
+    for n in range(4):
+        flipped = (largest ^ (largest + 1)) << 8 * n
+        mended += [f"abs.f32 t, ${n + 1}; set.{test}.u32.f32 t, t, {limit}; and.b32 t, t, {flipped}; xor.b32 c, c, t;"]
+    plain, overflowing = ("\n        ".join(["{", *lines, "mov.b32 $0, c; }"]) for lines in ([saturated], mended))
+    return f'''def to_float8_{name}(x, OVERFLOW: tl.constexpr):
+    assembly: tl.constexpr = """{plain}""" if OVERFLOW == {largest} else """{overflowing}"""
+    return tl.inline_asm_elementwise(assembly, "=r,r,r,r,r", [x], tl.uint8, True, 4)
+'''
 
 
 def _from_float8() -> str:
@@ -81,8 +90,8 @@ HELPERS = {
     "to_bfloat16": """def to_bfloat16(x):
     return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], tl.bfloat16, True, 2)
 """,
-    "to_float8_e4m3fn": _to_float8("e4m3fn", "> 464.0"),
-    "to_float8_e5m2": _to_float8("e5m2", ">= 61440.0"),
+    "to_float8_e4m3fn": _to_float8("e4m3fn", 0x7E, "gt", "0f43E80000"),  # 464
+    "to_float8_e5m2": _to_float8("e5m2", 0x7B, "ge", "0f47700000"),  # 61440
     # Tensor cores would drop the last 13 bits, which makes every product too small.
     "to_tf32": _unary("to_tf32", "cvt.rna.tf32.f32 $0, $1;"),
     "from_float8_pairs": _from_float8(),
