@@ -47,6 +47,22 @@ def flip(op: Op, x: View, dims: Sequence[int]) -> View:
     return op.result(lambda at: x.at([i * -1 + (x.shape[d] - 1) if d in flipped else i for d, i in enumerate(at)]))
 
 
+@lowers(aten.roll.default)
+def roll(op: Op, x: View, shifts: Sequence[int], dims: Sequence[int] = ()) -> View:
+    """Tracing leaves only the rolls by fixed shifts along fixed sizes."""
+
+    def element(at: Coordinates) -> Expr:
+        for shift, dim in zip(shifts, dims):
+            dim = canonical_dim(dim, len(x.shape))
+            size = static(x.shape[dim], "size")
+            at = replaced(at, dim, (at[dim] + -static(shift, "shift") % size) % size)
+        return x.at(at)
+
+    if len(shifts) != len(dims) or not x.shape or product(x.shape) == 0:
+        raise Unsupported("it is empty, or rolls all its elements as one row")
+    return op.result(element)
+
+
 @lowers(aten.repeat.default)
 def repeat(op: Op, x: View, _repeats: Sequence[Size]) -> View:
     return op.result(lambda at: x.at([i % size for i, size in zip(at[len(at) - len(x.shape) :], x.shape)]))

@@ -70,6 +70,15 @@ def split_with_sizes(x: Tensor, sizes: Sequence[int], dim: int = 0) -> Any:
     return [aten.slice(x, dim, start, start + size) for start, size in zip(starts, sizes)]
 
 
+@decomposes(aten.roll.default)
+def roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Any:
+    """PyTorch's rule gathers, and so checks each index. Fixed shifts along fixed sizes are index arithmetic."""
+    is_plain = len(shifts) == len(dims) > 0 and x.dim() > 0 and not statically_known_true(x.numel() == 0)
+    if is_plain and all(type(number) is int for number in [*shifts, *map(x.size, dims)]):
+        return NotImplemented
+    return get_decompositions([aten.roll.default])[aten.roll.default](x, shifts, dims)
+
+
 @decomposes(aten.view_copy.default)
 def view_copy(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(shape)
