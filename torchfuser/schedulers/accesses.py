@@ -7,7 +7,7 @@ from math import gcd
 
 from torchfuser.ir.expr import Load
 from torchfuser.ir.fusion import Fusion
-from torchfuser.ir.index import ZERO, Axis, Guarded, Index, Lookup, dense_strides, unflatten
+from torchfuser.ir.index import ZERO, Axis, Digit, Guarded, Index, Lookup, dense_strides, unflatten
 from torchfuser.ir.nest import VECTOR_BYTES, Store, Window
 from torchfuser.ir.node import postorder
 from torchfuser.ir.sizes import Size, magnitude, product, tidy
@@ -99,6 +99,13 @@ class Accesses:
             return float("inf")
 
         return sorted(self.fusion.factors, key=step, reverse=True)
+
+    def has_runs_of(self, width: int) -> bool:
+        """Whether this divides each run that a large load has within a merged axis, as an image is in a batch."""
+        loads = [access.node for access in self.large if isinstance(access.node, Load)]
+        runs = [atom for load in loads for atom, scale in load.offset.terms if scale == 1]
+        lengths = [run.modulus for run in runs if isinstance(run, Digit) and run.modulus is not None]
+        return all(self.context.aligned(length, width) for length in lengths)
 
     def runs(self, among: Iterable[Access]) -> list[list[Axis]]:
         """The factors in order, joined wherever all the given accesses treat two as one."""

@@ -4,10 +4,11 @@ Tiles are powers of two, so a row of 768 would idle a quarter of 1024 lanes, whe
 256 idle none. And a cat of equal parts needs no guards when each part is a chunk.
 """
 
+from dataclasses import replace
 from functools import partial, reduce
 from math import gcd
 
-from torchfuser.ir.expr import Below, Reduce, combine
+from torchfuser.ir.expr import Below, Load, Reduce, combine
 from torchfuser.ir.fusion import Fusion
 from torchfuser.ir.index import ZERO, Axis
 from torchfuser.ir.nest import VECTOR_BYTES, WARP_THREADS
@@ -49,6 +50,28 @@ def in_chunks(merged: Accesses, live: int) -> tuple[Accesses, Tile] | None:
     if tile.rows * tile.cols > context.most_lanes:
         return None
     return Accesses(unrolled(fusion, col, length), context), tile
+
+
+def columns_in_chunks(merged: Accesses, tile: Tile) -> tuple[Accesses, Tile] | None:
+    """The same for a held tile whose reduced axis is the slow one, as that of a norm over the channels of images is.
+
+    An operand along that axis alone is contiguous the other way. With a lane for each thread, Triton would move the
+    whole tile through shared memory to meet it, and back. So a chunk has fewer lanes than that.
+    """
+    fusion, threads = merged.fusion, tile.warps * WARP_THREADS
+    *_, row, col = fusion.factors
+    if type(col.extent) is not int or merged.nbytes < merged.context.target.bytes_per_launch:
+        return None
+    is_along_col = lambda node: isinstance(node, Load) and col in node.axes and row not in node.axes
+    if tile.cols < threads or not any(map(is_along_col, fusion.nodes)):
+        return None
+    length = min(col.extent & -col.extent, threads // 2)
+    count = col.extent // length
+    if not 1 < count <= MOST_UNROLLED or tile.rows * length < threads * merged.width:  # a vector for each thread
+        return None
+    if count * len(fusion.nodes) > MOST_UNROLLED_NODES or _overwrites_input(fusion):
+        return None
+    return Accesses(unrolled(fusion, col, length), merged.context), replace(tile, cols=length)
 
 
 def without_reduction(accesses: Accesses, over: frozenset[Axis]) -> Fusion | None:

@@ -1,18 +1,21 @@
 """The pointwise scheduler: elementwise ops, broadcasts, views, cat, pad, gather and small windows."""
 
+import itertools
 from dataclasses import dataclass
 
 from torchfuser.ir.expr import Load
 from torchfuser.ir.fusion import Fusion, Refusal
-from torchfuser.ir.index import ZERO, Axis
+from torchfuser.ir.index import ZERO, Axis, Lookup
 from torchfuser.ir.nest import VECTOR_BYTES, WARP_THREADS, Binding, Store, Tiling
 from torchfuser.ir.reasons import Code
-from torchfuser.ir.sizes import ceil_div, power_of_two_above, product
-from torchfuser.nest.regrouping import MOST_STEP
-from torchfuser.schedulers.accesses import Accesses
+from torchfuser.ir.sizes import ceil_div, divides, power_of_two_above, power_of_two_below, product
+from torchfuser.nest.regrouping import MOST_SHARED_STEP, MOST_STEP
+from torchfuser.schedulers.accesses import Access, Accesses
 from torchfuser.schedulers.context import FEWEST_LANES, USUAL_WARPS, Context, fitting_block
 
 MOST_LOADED = 256  # elements per thread, which is as many as it has registers
+MOST_SHARING_ROWS = 4  # beyond which the indices are a small part of the work
+LINE_BYTES = 128  # of the caches
 # These were fitted on an H100.
 SHORTEST_ROW_BYTES = 64  # of a 2-D tile: two sectors
 LONG_RUN = 256  # rows, along which a value that is broadcast is worth hoisting
@@ -43,17 +46,32 @@ def can_schedule(fusion: Fusion, context: Context) -> Refusal | Shape:
 def _channels_unrolled(accesses: Accesses) -> Accesses:
     """A few interleaved channels that are stored as planes need no transposed tile: each becomes a store of its own."""
     fusion, context = accesses.fusion, accesses.context
-    fast = [access.fast for access in accesses.large if isinstance(access.node, Load) and access.fast]
-    few = next((axis for axis in fast if axis.extent in range(MOST_STEP + 1) and axis is not accesses.order[-1]), None)
+    loads = [access for access in accesses.large if isinstance(access.node, Load) and access.fast]
+    few = next(filter(None, (_interleaved(accesses, load) for load in loads)), None)
     if (
         few is None
         or accesses.nbytes < context.target.bytes_per_launch
         or any(s.tensor.body is None for s in fusion.stores)
     ):
         return accesses
-    others = tuple(factor for factor in fusion.factors if factor is not few)
-    stores = [store for n in range(few.extent) for store in fusion.substitute(others, {few: ZERO + n}).stores]
+    others = tuple(factor for factor in fusion.factors if factor not in few)
+    places = itertools.product(*([ZERO + n for n in range(factor.extent)] for factor in few))
+    stores = [store for place in places for store in fusion.substitute(others, dict(zip(few, place))).stores]
     return Accesses(Fusion(others, tuple(dict.fromkeys(stores))), context)
+
+
+def _interleaved(accesses: Accesses, load: Access) -> list[Axis]:
+    """The factors that a load has between two lanes of a tile's row, if they are few: a pixel's or a filter's."""
+    col = accesses.order[-1]
+    few = [load.fast] if load.fast and load.fast is not col else []
+    for axis in reversed(accesses.order[:-1]):
+        if few and load.continues(axis, few[-1]):
+            few.append(axis)
+    count = product(axis.extent for axis in few)
+    if count in range(MOST_STEP + 1):
+        return few
+    is_copy = len(accesses.all) == 2 and load.itemsize == accesses.itemsize > 1 and count == load.strides.get(col)
+    return few if is_copy and count in range(MOST_SHARED_STEP + 1) and divides(accesses.width, col.extent) else []
 
 
 def _spans_whole(store: Store, group: list[Axis]) -> bool:
@@ -89,7 +107,18 @@ def _shapes(accesses: Accesses) -> list[Shape]:
     if col is None and not gathered and length >= shortest:
         col = inner  # under an aligned window
     shapes = [flat, *_tiles(accesses, runs, inner)]
-    return _tiles(accesses, runs, col) + shapes if col else shapes
+    return _tiles(accesses, runs, col) + shapes if col and not _only_cuts_lines(accesses, col) else shapes
+
+
+def _only_cuts_lines(accesses: Accesses, col: list[Axis]) -> bool:
+    """Whether 2-D tiles would hoist no load, and share out each cache line of a copy that flat tiles move whole."""
+    extents = [factor.extent for factor in accesses.order]
+    is_copied = lambda access: len(access.strides) == len(extents) and access.fast is col[-1]
+    if any(type(extent) is not int for extent in extents) or not all(map(is_copied, accesses.all)):
+        return False
+    length = product(factor.extent for factor in col)
+    block = fitting_block(length, LINE_BYTES)
+    return length % accesses.width == 0 and block < length and block * accesses.itemsize < LINE_BYTES
 
 
 def _tiles_well(accesses: Accesses, factors: list[Axis]) -> bool:
@@ -126,6 +155,8 @@ def schedule(shape: Shape) -> list[Tiling]:
         side = min(max(side, area // power_of_two_above(lengths[-2]), accesses.width), area)
         blocks[-1] = max(fitting_block(lengths[-1], side), min(power_of_two_above(lengths[-1]), FEWEST_LANES, side))
         blocks[-2] = min(area // blocks[-1], power_of_two_above(lengths[-2]))
+        if blocks[-2] == 1 and not transposed:
+            blocks[-2] = _rows_sharing_indices(accesses, area, product(lengths))
 
     bindings = []
     for dim, (axis, block, extent) in enumerate(zip(axes, blocks, extents)):
@@ -134,6 +165,18 @@ def schedule(shape: Shape) -> list[Tiling]:
         else:
             bindings.append(Binding(axis, block, dim, ceil_div(extent, block), fast=transposed))
     return [Tiling("pointwise", shape.style, tuple(bindings), USUAL_WARPS, accesses.fusion.stores, accesses.width)]
+
+
+def _rows_sharing_indices(accesses: Accesses, area: int, elements: int) -> int:
+    """Indices that are the same in each row, as in resampling, are computed once for all the rows of a thread."""
+    context, (*_, row, col) = accesses.context, accesses.fusion.factors
+    lookups = [node for node in accesses.fusion.nodes if isinstance(node, Lookup) and col in node.axes]
+    if len(lookups) < 2 or any(row in lookup.axes for lookup in lookups):
+        return 1
+    most_loaded = MOST_LOADED * WARP_THREADS * USUAL_WARPS // (len(accesses.large) * area)
+    most = MOST_SHARING_ROWS if divides(area, col.extent) else MOST_SHARING_ROWS // 2  # masked loads hold registers
+    most = min(most, most_loaded, elements // (PROGRAMS_PER_SM * context.target.sms * area))
+    return fitting_block(context.estimate(row.extent), power_of_two_below(max(most, 1)))
 
 
 def _longest_side(accesses: Accesses, transposed: bool, area: int) -> int:

@@ -8,7 +8,7 @@ import sys
 from torchfuser.algebra.online import count_passes
 from torchfuser.ir.expr import Load, Reduce
 from torchfuser.ir.fusion import Fusion
-from torchfuser.ir.index import Axis, Digit
+from torchfuser.ir.index import Axis
 from torchfuser.ir.nest import WARP_THREADS, Window
 from torchfuser.ir.node import postorder
 from torchfuser.ir.scan import Collective
@@ -126,9 +126,7 @@ class TileChoice:
 
     def _has_odd_runs(self) -> bool:
         """Whether a row is made of runs that start between 16-byte boundaries, as a channel of 35 x 35 images is."""
-        runs = [atom for load in self.loads for atom, scale in load.node.offset.terms if scale == 1]
-        lengths = [run.modulus for run in runs if isinstance(run, Digit) and run.modulus is not None]
-        return not all(self.context.aligned(length, self.merged.width) for length in lengths)
+        return not self.merged.has_runs_of(self.merged.width)
 
     def _held_rows(self, cols: int, window: Window | None) -> Tile:
         context, area = self.context, self.context.rules.row_elements
@@ -197,6 +195,8 @@ class TileChoice:
             narrow = min(warps * warp_area // cols, context.most_lanes // cols, self.most_rows)
             wide_enough = narrow >= (2 * least if warps < USUAL_WARPS else least)
             if wide_enough and warps * self.row_count >= HELD_WARPS_PER_SM * narrow * context.target.sms:
+                if self.held and not self.merged.has_runs_of(2):  # each element then holds an address too
+                    warps = max(warps, warps_for(context, narrow * cols, holds_nothing=False))
                 return Tile(narrow, cols, warps, whole=True, inner=False)
         return Tile(rows, cols, warps_for(context, rows * cols, holds_nothing=not self.held), whole=True, inner=False)
 

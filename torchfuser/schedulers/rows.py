@@ -12,7 +12,7 @@ from torchfuser.ir.node import postorder
 from torchfuser.ir.reasons import Code
 from torchfuser.schedulers import few_rows, pointwise
 from torchfuser.schedulers.accesses import Accesses
-from torchfuser.schedulers.chunks import in_chunks, without_reduction
+from torchfuser.schedulers.chunks import columns_in_chunks, in_chunks, without_reduction
 from torchfuser.schedulers.context import Context
 from torchfuser.schedulers.row_tile_sizes import TileChoice
 from torchfuser.schedulers.row_tiles import merge, tiling
@@ -67,6 +67,8 @@ def schedule(name: str, rows: Rows) -> list[Tiling]:
     scattered = tile.cols > context.rules.loop_elements and few_rows.short_runs(accesses, over)
     if (scattered or not tile.whole) and (tilings := few_rows.schedule(name, style, rows.online, accesses, tile.parts)):
         return tilings
+    if tile.whole and held and not inner and (chunked := columns_in_chunks(_with_sums(merged), tile)):
+        return [tiling(name, f"{style}, in registers by chunks", *chunked)]
     if tile.whole:
         return [tiling(name, f"{style}, in registers", merged, tile)]
     if rows.online != rows.fusion:

@@ -7,18 +7,23 @@ from torchfuser.ir.nest import Regrouping
 
 def helper_name(regrouping: Regrouping, masked: bool) -> str:
     name = f"load{regrouping.vector}"
-    if regrouping.step > 1:
-        name += f"_pick{regrouping.pick}of{regrouping.step}"
+    if regrouping.step > 1 or regrouping.pick:
+        name += f"_pick{regrouping.pick}of{regrouping.step}".replace("-", "minus")
     if regrouping.repeat > 1:
         name += f"_repeat{regrouping.repeat}"
+    if regrouping.clamped:
+        name += "_clamped"
     return f"{name}_masked" if masked else name
 
 
 def helper_text(regrouping: Regrouping, masked: bool) -> str:
     """`offsets` and `mask` have the tile's shape, and are the same throughout each of its `groups` of lanes."""
     vector, lanes = regrouping.vector, regrouping.lanes
-    wanted = [lane // regrouping.repeat * regrouping.step + regrouping.pick for lane in range(lanes)]
+    first = min(regrouping.pick // vector * vector, 0)  # places are counted from here, so that they can be in names
+    wanted = [lane // regrouping.repeat * regrouping.step + regrouping.pick - first for lane in range(lanes)]
     parameters = "pointer, offsets, mask" if masked else "pointer, offsets"
+    if regrouping.clamped:
+        parameters += ", last"
     lines = [f"def {helper_name(regrouping, masked)}({parameters}, groups: tl.constexpr):"]
 
     def split(name: str, stem: str, places: Sequence[int], keep: Sequence[int]) -> None:
@@ -38,8 +43,15 @@ def helper_text(regrouping: Regrouping, masked: bool) -> str:
     split("offsets", "offset", range(lanes), [0])
     if masked:
         split("tl.broadcast_to(mask, offsets.shape)", "mask", range(lanes), [0])
-    lines.append(f"vectors = pointer + (offset0 // {vector} * {vector})[:, None] + tl.arange(0, {vector})[None, :]")
-    for start in range(0, max(wanted) + 1, vector):
-        loaded = f"tl.load(vectors + {start}, mask0[:, None])" if masked else f"tl.load(vectors + {start})"
+    vectors_at = lambda offset: (
+        f"pointer + ({offset} // {vector} * {vector})[:, None] + tl.arange(0, {vector})[None, :]"
+    )
+    if not regrouping.clamped:
+        lines.append(f"vectors = {vectors_at('offset0')}")
+    for start in sorted({place // vector * vector for place in wanted}):
+        address = f"vectors + {first + start}"
+        if regrouping.clamped:
+            address = vectors_at(f"tl.minimum(tl.maximum(offset0 + {first + start}, 0), last)")
+        loaded = f"tl.load({address}, mask0[:, None])" if masked else f"tl.load({address})"
         split(loaded, "x", range(start, start + vector), wanted)
     return "\n    ".join([*lines, f"return tl.reshape({joined(wanted)}, offsets.shape)"]) + "\n"
