@@ -11,6 +11,7 @@ from tests.harness import SMALL_GPU, check, randint, randn
 from torchfuser.fusion.choices import WIDE_CAT
 from torchfuser.fusion.seeds import MOST_LOADS
 from torchfuser.ir import node
+from torchfuser.ir.expr import Load
 from torchfuser.ir.index import LONGEST_KEY, Index
 from torchfuser.ir.target import H100
 from torchfuser.tools.explain import plan_call
@@ -135,7 +136,8 @@ def test_keys_do_not_spell_out_shared_indices():
 
 @pytest.mark.parametrize("shape", [(16, 256, 20, 20), (1, 2, 8, 8)])
 def test_a_pyramid_of_pools_is_not_one_huge_kernel(shape):
-    assert max(kernel.source.count("tl.load") for kernel in torchfuser.explain(pyramid, meta(*shape)).kernels) <= 32
+    loads = lambda kernel: sum(isinstance(node, Load) for nest in kernel.launch.nests for node in nest.nodes())
+    assert max(map(loads, torchfuser.explain(pyramid, meta(*shape)).kernels)) <= 32
 
 
 def test_a_wide_cat_is_stored_in_pieces_before_it_is_reduced():

@@ -83,6 +83,7 @@ def test_windows_with_a_dynamic_batch_and_an_unaligned_start():
     [
         pytest.param(lambda x: torch.cat([x[:, 1:61], x[:, 2:70]], 1), id="pieces of a cat"),
         pytest.param(lambda x: x.flatten()[::9] + 1, id="one pick of a long step"),
+        pytest.param(lambda x: x.view(torch.int32)[:, 1:33] > x.view(torch.int32)[:, 2:34], id="a narrower result"),
         pytest.param(lambda x: x.view(-1)[1:].add_(1), id="overwritten"),
     ],
 )

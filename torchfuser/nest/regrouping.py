@@ -76,8 +76,9 @@ def _unguarded(index: Index, axis: Axis) -> Index:
 
 def _shares_vectors(load: Load, tiling: Tiling, binding: Binding, step: int) -> bool:
     """Whether other loads take the elements that this one steps over, and few are loaded beyond its guards."""
-    if tiling.is_product or tiling.looped or tiling.tile_elements * load.dtype.itemsize < tiling.threads * VECTOR_BYTES:
-        return False
+    vector = VECTOR_BYTES // load.dtype.itemsize
+    if tiling.is_product or tiling.looped or not tiling.width <= vector <= tiling.tile_elements // tiling.threads:
+        return False  # where a thread's lanes are not one vector, they would move through shared memory
     guards = [guard for guard in nodes_of(Guarded, [load.offset]) if binding.axis in guard.axes]
     if not all((guard.base + MOST_MARGIN).within(tidy(guard.extent + 2 * MOST_MARGIN)) for guard in guards):
         return False
