@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import torchfuser
 from benchmarks import compiled_code
 from tests.harness import SMALL_GPU, check, check_accuracy, randint, randn, recording
+from torchfuser.compat.triton_layouts import THREADS_DEFAULT_TO_LAST_DIMENSION
 from torchfuser.ir.target import H100
 from torchfuser.nest import regrouping
 
@@ -140,7 +141,7 @@ def test_a_norm_over_channels_meets_its_weight_in_chunks():
 def test_threads_lie_along_the_pixels_of_odd_images(fn):
     record = check_accuracy(fn, randn(3, 21, 7, 9), target=ONE_SM)
     row, col = record.nests[0].tiling.bindings
-    assert row.fast and row.dim > col.dim
+    assert row.fast and (row.dim > col.dim) == THREADS_DEFAULT_TO_LAST_DIMENSION
 
 
 def test_a_softmax_over_the_channels_of_odd_images_needs_few_shuffles():

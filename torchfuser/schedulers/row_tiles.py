@@ -6,6 +6,7 @@ row_tile_sizes.py chooses a `Tile`, and this file binds the axes by it.
 
 from dataclasses import dataclass
 
+from torchfuser.compat.triton_layouts import THREADS_DEFAULT_TO_LAST_DIMENSION
 from torchfuser.ir.expr import Load
 from torchfuser.ir.index import Axis
 from torchfuser.ir.nest import WARP_THREADS, Binding, Tiling, Window
@@ -78,8 +79,8 @@ def tiling(name: str, style: str, merged: Accesses, tile: Tile) -> Tiling:
     bindings = [Binding(axis, block=1, dim=0, programs=axis.extent) for axis in row[:-1]]
     row_dim, col_dim = len(row) - 1, len(row)
     if row:
-        # Where Triton can prove no two lanes neighbours, it lays a warp's threads along the last dimension.
-        if not tile.inner and not merged.has_runs_of(2):
+        # In runs of an odd length, Triton cannot see that rows are neighbours. Threads must still lie along them.
+        if THREADS_DEFAULT_TO_LAST_DIMENSION and not tile.inner and not merged.has_runs_of(2):
             row_dim, col_dim = col_dim, row_dim
         programs = ceil_div(row[-1].extent, tile.rows)
         bindings.append(Binding(row[-1], tile.rows, row_dim, programs, fast=not tile.inner))
