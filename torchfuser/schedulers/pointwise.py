@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
+from torchfuser.compat.triton_layouts import THREADS_DEFAULT_TO_LAST_DIMENSION
 from torchfuser.ir.expr import Load
 from torchfuser.ir.fusion import Fusion, Refusal
 from torchfuser.ir.index import ZERO, Axis, Lookup
@@ -155,7 +156,7 @@ def schedule(shape: Shape) -> list[Tiling]:
         side = min(max(side, area // power_of_two_above(lengths[-2]), accesses.width), area)
         blocks[-1] = max(fitting_block(lengths[-1], side), min(power_of_two_above(lengths[-1]), FEWEST_LANES, side))
         blocks[-2] = min(area // blocks[-1], power_of_two_above(lengths[-2]))
-        if blocks[-2] == 1 and not transposed:
+        if blocks[-2] == 1 and not transposed and THREADS_DEFAULT_TO_LAST_DIMENSION:  # or gathers would cross rows
             blocks[-2] = _rows_sharing_indices(accesses, area, product(lengths))
 
     bindings = []
