@@ -66,14 +66,15 @@ class Clock:
 
 
 class Step:
-    def __init__(self, name, kept):
+    def __init__(self, model, kept):
+        os.environ["TRITON_INTERPRET"] = "1"  # lets the backend take CPU tensors; no kernel runs
         self.device, self.clock = IdleDevice(), Clock()
         self.empty, self.aten = self.device.empty, IdleAten(self.device)
         self.keys, self.functions, self.kept = {}, [], deque(maxlen=kept)
-        self.model = MODELS[name]("meta")
+        self.model = model  # built on the meta device
         self.model.module.to_empty(device="cpu")
         for part in self.model.module.modules():
-            getattr(part, "tie_weights", lambda: None)()
+            getattr(part, "tie_weights", nothing)()  # to_empty has untied them
         self._watch()
         aot = lambda module, inputs: self.clock.timing(AOT, backend(module, inputs))
         self.forward = torch.compile(lambda *inputs: self.model.module(*inputs), backend=aot)
@@ -155,8 +156,7 @@ def main():
     parser.add_argument("model", nargs="?", default="bert_train_4", choices=MODELS)
     parser.add_argument("--loop", default="race", choices=LOOPS)
     arguments = parser.parse_args()
-    os.environ["TRITON_INTERPRET"] = "1"  # lets the backend take CPU tensors; no kernel runs
-    step = Step(arguments.model, LOOPS[arguments.loop])
+    step = Step(MODELS[arguments.model]("meta"), LOOPS[arguments.loop])
     hits, allocator = step.settle(), step.device.allocator
     print("steps replayed:", "".join("x" if hit else "." for hit in hits), f"({step.device.recorded} graphs recorded)")
     for recordings in step.keys:
@@ -169,7 +169,6 @@ def main():
     times = step.best_us()
     for part, us in (*times.items(), ("the step", sum(times.values()))):
         print(f"{part:36}{us:8.0f} us")
-    return step
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from torchfuser.compat import cuda_bindings
 from torchfuser.runtime import cuda, memory, program
 
 MB, TOTAL_BYTES = 1 << 20, 80 << 30
@@ -135,7 +136,7 @@ class IdleDevice:
             cuMemcpyDtoDAsync=lambda *copy: (0,),
         )
         torch._foreach_copy_ = nothing
-        torch.cuda.CUDAGraph = type("CUDAGraph", (), {name: staticmethod(f) for name, f in vars(graph).items()})
+        torch.cuda.CUDAGraph = type("CUDAGraph", (), vars(graph))
         torch.cuda.ExternalStream = torch.cuda.current_stream = lambda *handle: stream
         torch.cuda.stream = lambda stream: nullcontext()
         torch.cuda.is_current_stream_capturing = lambda: False
@@ -146,11 +147,7 @@ class IdleDevice:
         torch.cuda.memory_reserved = lambda index: self.private.reserved
         torch.cuda.memory_snapshot = lambda *pool: [{"total_size": self.private.reserved}]
         torch.cuda.get_device_properties = lambda index: SimpleNamespace(total_memory=TOTAL_BYTES)
-        self._patch_bindings()
-
-    def _patch_bindings(self):
-        from torchfuser.compat import cuda_bindings
-
+        cuda_bindings.CAPTURE_SPARES_THE_GENERATOR = True  # so that every version of PyTorch takes the same path
         cuda_bindings.current_raw_stream = cuda_bindings.enter_device = cuda_bindings.restore_device = lambda index: 0
         cuda_bindings.begin_allocating_to_pool = cuda_bindings.end_allocating_to_pool = nothing
         cuda_bindings.release_pool = cuda_bindings.workspace_clearer = nothing
