@@ -1,5 +1,7 @@
 """What generated products compile to."""
 
+from math import prod
+
 import pytest
 import torch
 
@@ -40,10 +42,11 @@ def test_an_h100_multiplies_64_rows_by_warpgroups(rows, columns):
     assert "HGMMA" in inspect(report.kernels[0].launch.kernel, disassemble=True).instructions
 
 
-@pytest.mark.parametrize(("name", "most"), [("int4_1", 6), ("int8_1", 5)])
-def test_instructions_for_each_weight_of_one_row(name, most):
+@pytest.mark.parametrize(("name", "most"), [("int4_1", 6), ("int8_1", 5), ("int4_16", 4)])
+def test_instructions_for_each_quantised_weight(name, most):
     work = REGIONS[f"product/{name}"].make("meta")
-    (kernel,) = planned(work.fn, *work.args).kernels
+    kernel = planned(work.fn, *work.args).kernels[0]
     tiling = kernel.launch.nests[0].tiling
-    weights_per_thread = tiling.tile_elements * (2 if name == "int4_1" else 1) / tiling.threads
+    weights = prod(binding.block for binding in tiling.bindings if binding.axis.name != "row")
+    weights_per_thread = weights * (2 if name.startswith("int4") else 1) / tiling.threads
     assert loop_instructions(kernel.launch.kernel) / weights_per_thread <= most

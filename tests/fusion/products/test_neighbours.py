@@ -1,11 +1,14 @@
 """What shares a kernel with a product, and what must not move to get there."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from tests.fusion.products.helpers import BF16, F16, F32, GENERATED, generated, half, rms
 from tests.harness import DEVICE, SMALL_GPU, check, randint, randn
+from torchfuser.ir.target import GPUS
 
 ROWS = pytest.mark.parametrize("rows", [1, 5])
 
@@ -201,6 +204,14 @@ def test_a_later_product_whose_result_an_earlier_region_reads_through_a_copy():
         return first + F.pad(second, (0, 30)).float().to(x.dtype)
 
     generated(fn, half(5, 300), half(300, 50), half(300, 20))
+
+
+@pytest.mark.parametrize(("gpu", "inner"), [("H100", 1024), ("H100", 1000), ("A100", 1000)])
+def test_terms_that_are_taken_in_another_order(gpu, inner):
+    target = replace(GPUS[gpu], sms=4) if DEVICE == "cpu" else None
+    args = half(5, inner), randint(-128, 128, 500, inner, dtype=torch.int8)
+    record = generated(lambda x, w: F.linear(x, w.to(x.dtype)), *args, target=target)
+    assert DEVICE != "cpu" or "dealt_out" in record.launched[0].code
 
 
 def post_norm(update, x, gain, *weights):

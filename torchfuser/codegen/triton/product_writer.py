@@ -11,10 +11,15 @@ from torchfuser.codegen.triton.writer import TritonWriter
 from torchfuser.ir.expr import PACKED_OPS, Apply, Load, Reduce
 from torchfuser.ir.index import Axis, Digit
 from torchfuser.ir.nest import Binding, Dot, Lanes, Loop, LoopNest, Store, Transfer
-from torchfuser.ir.node import Node
+from torchfuser.ir.node import Node, nodes_of
 from torchfuser.ir.printer import UNARY, Text, call, infix
 from torchfuser.nest.shapes import Shape, coarse_binding, shapes_of
 from torchfuser.schedulers.context import Context
+from torchfuser.schedulers.product.demands import WARPGROUP_ROWS
+from torchfuser.schedulers.product.tiles import WARPGROUP_CAPABILITY
+
+DEALT_TERMS = 64  # the four threads of a row take 16 bytes each
+MOST_DEALT_COLUMNS = 32
 
 
 class ProductWriter(TritonWriter):
@@ -131,11 +136,14 @@ class ProductWriter(TritonWriter):
 
     def _dot(self, dot: Dot) -> Text:
         (summed,) = self.tiling.tile_of(dot.over)
-        args = []
+        args, run = [], self._run_of_terms(dot, summed)
         for operand, place in ((dot.left, 1), (dot.right, 0)):
             text = self.text[operand]
             if not self.has_tensor_cores:
                 text = Text(f"{text.above(UNARY)}.to(tl.float32)")
+            if run:
+                self.helpers.add("dealt_out")
+                text = call("dealt_out", text, str(run))
             args.append(text if list(self.shapes[operand]).index(summed) == place else call("tl.trans", text))
         if dot.addend is not None:
             args.append(self._in_shape(dot.addend, self.shapes[dot], whole=True))
@@ -143,3 +151,23 @@ class ProductWriter(TritonWriter):
             precision = "tf32" if Term(dot.left.value, dot.right.value).is_tf32 else "ieee"
             args.append(Text(f'input_precision="{precision}"'))
         return call("tl.dot", *args)
+
+    def _run_of_terms(self, dot: Dot, summed: int) -> int | None:
+        """How many neighbours a thread gives the tensor cores, if the terms are better taken in another order.
+
+        A left operand that is computed from bytes is then read in whole vectors. The right one must follow, through
+        registers, which pays only if it is small.
+        """
+        left, right = (list(self.shapes[operand].items()) for operand in (dot.left, dot.right))
+        (_, rows), (_, columns) = left[0], right[0]
+        if left[1] != right[1] or left[1][0] != summed or left[1][1] < DEALT_TERMS or columns > MOST_DEALT_COLUMNS:
+            return None
+        loads = [load for load in nodes_of(Load, [dot.left]) if load.axes == dot.left.axes]
+        is_along_bytes = lambda load: (
+            load.dtype.itemsize == 1 and any(axis in dot.over and step == 1 for axis, step in load.offset.terms)
+        )
+        if dot.left.dtype.itemsize != 2 or nodes_of(Dot, [dot.left]) or not any(map(is_along_bytes, loads)):
+            return None
+        if not self.has_tensor_cores or self.capability > WARPGROUP_CAPABILITY:
+            return None
+        return 2 if self.capability == WARPGROUP_CAPABILITY and rows >= WARPGROUP_ROWS else 4

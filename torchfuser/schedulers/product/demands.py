@@ -20,6 +20,7 @@ from torchfuser.schedulers.product.axes import Axes
 
 OTHER_REGISTERS = 40  # of a thread, for addresses and temporaries
 OTHER_SHARED_BYTES = 4 << 10  # for reductions across warps
+WARP_ROWS = 16  # of a left operand that one warp holds
 WARPGROUP_ROWS = 64  # that the fastest instruction of sm_90 multiplies at once
 SAMPLED_ROWS = 8
 GATHER_INSTRUCTIONS = 4  # of a load in which each lane has an address of its own
@@ -158,11 +159,21 @@ class Work:
             run_bytes=runs[0],
             peak_us=sum(us * prod([visits[axis] for axis in axes]) for axes, us in self.peak_us.items()),
             instructions=sum(
-                n * max(prod([visits[a] for a in axes]), threads) for axes, n in self.instructions.items()
+                n * max(prod([visits[a] for a in axes]) * self._copies(axes, tile), threads)
+                for axes, n in self.instructions.items()
             ),
             steps=sum(prod([trips[axis] for axis in axes]) for axes in innermost),
             partial_bytes=self.partial_bytes(tile),
         )
+
+    def _copies(self, axes: frozenset[Axis], tile: Tile) -> float:
+        """Of a value with these axes. Warps that share rows of the first product's left operand each compute them."""
+        if not self.axes.dots or not self.uses_tensor_cores:
+            return 1
+        dot = self.axes.dots[0]
+        rows = next(axis for axis in tile.blocks if axis in dot.kept)
+        is_operand = axes & self.axes.tiled == {rows, dot.summed}
+        return max(WARP_ROWS * tile.warps / tile.blocks[rows], 1) if is_operand else 1
 
     def partial_bytes(self, tile: Tile) -> int:
         if tile.split is None:
