@@ -212,9 +212,7 @@ def linked(gpu, monkeypatch):
     monkeypatch.setattr(cuda_bindings, "restore_device", exchange)
     monkeypatch.setattr(cuda_bindings, "current_raw_stream", lambda index: STREAM + index)
     monkeypatch.setattr(memory, "allocator", lambda device: empty)
-    yield lambda plan, overlap=False: program.Linked(
-        write_host_program(plan), torch.device("cuda", 1), H100, overlap
-    ).at({})
+    yield lambda plan: program.Linked(write_host_program(plan), torch.device("cuda", 1), H100).directly
     assert state.device == 0
 
 
@@ -236,7 +234,7 @@ def test_a_host_program_passes_what_the_ptx_declares(gpu, linked):
 @pytest.mark.quick
 def test_an_overlapping_launch_waits_before_it_touches_memory(gpu, linked):
     x = torch.empty(5000)
-    (result,) = linked(planned(lambda x: x + 1, x, options={"overlap_launches": True}), overlap=True)([x])
+    (result,) = linked(planned(lambda x: x + 1, x, options={"overlap_launches": True}))([x])
     (launch,) = gpu.launches
     assert launch.arguments == [x.data_ptr(), result.data_ptr(), 0, 0] and launch.stream == STREAM + 1
     assert gpu.attributes == [(driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)]

@@ -144,7 +144,7 @@ def reproduce(case: Case, script: str) -> None:
     """Exits with status 1 if the kernels still differ from ATen."""
     inputs = torch.load(Path(script).with_name("inputs.pt"))
     device = next((x.device for x in inputs if x.is_cuda), torch.device("cpu"))
-    results = Linked(case.generated, device, case.target, Sizes=case.sizes).at({})(list(map(copy_of, inputs)))
+    results = Linked(case.generated, device, case.target, Sizes=case.sizes).directly(list(map(copy_of, inputs)))
     if mismatch := Reference(case.reference, device).first_mismatch(inputs, results, case.sizes):
         sys.exit(f"{case.generated.kernels[-1].name} differs from ATen: {mismatch.description}")
     print("The kernels agree with ATen.")

@@ -60,7 +60,7 @@ def _restore_static(
     target: Target,
     options: Options,
 ) -> CompiledGraph:
-    sized = Sized(Linked(program, device, target, options.overlap_launches), {}, options.replay, shared_results)
+    sized = Sized(Linked(program, device, target), {}, options.replay, shared_results)
     recipe = program, shared_results, views, device, target, options
     return _compiled(sized.run, lambda args: sized, views, _restore_static, *recipe)
 
@@ -108,7 +108,7 @@ class _Plans:
     def link(self, plan: Plan, program: HostProgram) -> Linked:
         program = self._with_subgraphs(program)
         provided = {"Checked": Checker(plan)} if self.planner.checked else {}
-        return Linked(program, plan.graph.device, self.planner.target, self.options.overlap_launches, **provided)
+        return Linked(program, plan.graph.device, self.planner.target, **provided)
 
     def _with_subgraphs(self, program: HostProgram) -> HostProgram:
         constants = tuple(self.subgraphs.get(id(constant), constant) for constant in program.constants)

@@ -42,14 +42,11 @@ def _launcher(kernel: Kernel, device: torch.device, capability: int, interpreted
 class Linked:
     """Its kernels start compiling at once."""
 
-    def __init__(
-        self, program: HostProgram, device: torch.device, target: Target, overlap: bool = False, **provided: Any
-    ) -> None:
+    def __init__(self, program: HostProgram, device: torch.device, target: Target, **provided: Any) -> None:
         self.program, self.device, self.target = program, device, target
         self.empty = memory.allocator(device)
         gpu = self.gpu = gpu_index(device)
         interpreted = gpu is None
-        self.overlap = overlap and any(kernel.overlaps for kernel in program.kernels)
         names = {
             "Empty": self.empty,
             **memory.HOST_NAMES,
@@ -62,17 +59,17 @@ class Linked:
         for kernel in program.kernels:
             names[kernel.name] = _launcher(kernel, device, target.capability, interpreted)
         self.run = run_generated_source(program.source, names | provided)["run"]
-        self.pieces = [(Linked(piece, device, target, overlap), slots) for piece, slots in program.pieces]
+        self.pieces = [(Linked(piece, device, target), slots) for piece, slots in program.pieces]
 
-    def at(self, sizes: Mapping[str, Any], may_replay: bool = False) -> Runnable:
-        """What to call for these values of the symbols."""
-        if self.gpu is None:
-            return self.run
-        return cuda.on_device(self.gpu, self._replayed(sizes, self.gpu) if may_replay else self.run)
+    def on_its_device(self, run: Runnable) -> Runnable:
+        return run if self.gpu is None else cuda.on_device(self.gpu, run)
 
-    def _replayed(self, sizes: Mapping[str, Any], gpu: int) -> Runnable:
-        """Whole if that can be, and else in pieces."""
-        pieces = [(piece._replayed(sizes, gpu), slots) for piece, slots in self.pieces]
+    def directly(self, args: list[Any]) -> Any:
+        return self.on_its_device(self.run)(args)
+
+    def replayed(self, sizes: Mapping[str, Any], gpu: int) -> Runnable:
+        """For these values of the symbols: whole if that can be, and else in pieces."""
+        pieces = [(piece.replayed(sizes, gpu), slots) for piece, slots in self.pieces]
         otherwise = InPieces(pieces, sizes) if any(isinstance(run, replay.Replay) for run, _ in pieces) else self.run
         facts = self.program.capturable
         if facts is None:
@@ -86,7 +83,7 @@ class Linked:
             )
             return otherwise
         # Only a capture turns an overlapping launch into an edge that lets kernels overlap.
-        may_build = not (facts.calls_aten or self.overlap)
+        may_build = not facts.calls_aten and not any(kernel.overlaps for kernel in self.program.kernels)
         return replay.Replay(
             self.run, otherwise, self.empty, facts, self.target, gpu, facts.peak_bytes(sizes), may_build
         )

@@ -30,7 +30,7 @@ def timer_for(device: torch.device, target: Target) -> Timer | None:
         return None
 
     def times_us(programs: Sequence[HostProgram], inputs: Sequence[Tensor], sizes: Mapping[str, int]) -> list[float]:
-        runs = [Linked(program, device, target, Sizes=sizes).at(sizes) for program in programs]
+        runs = [Linked(program, device, target, Sizes=sizes).directly for program in programs]
         with (
             _disable_current_modes(),
             torch.no_grad(),

@@ -139,7 +139,7 @@ class StandInTimer:
             with torch.utils._python_dispatch._disable_current_modes():
                 args = [timing._made_up(tensor, sizes, torch.Generator(device).manual_seed(0)) for tensor in inputs]
                 results = [
-                    Linked(program, device, target, Sizes=sizes).at(sizes)(list(args)) for program in programs[:2]
+                    Linked(program, device, target, Sizes=sizes).directly(list(args)) for program in programs[:2]
                 ]
                 torch.testing.assert_close(*results, rtol=0.02, atol=0.1)
             self.timed.append(programs)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from torchfuser.runtime import cuda
 from torchfuser.runtime.boundary.arguments import Conformed
 from torchfuser.runtime.boundary.shared_results import Pairs, sharing_versions
 from torchfuser.runtime.program import Linked, Runnable
@@ -12,16 +11,15 @@ from torchfuser.runtime.replay.replay import Replay
 
 class Sized:
     def __init__(self, linked: Linked, sizes: Mapping[str, Any], may_replay: bool, shared_results: Pairs) -> None:
-        self.gpu, self.expected = linked.gpu, linked.program.expected
+        self.linked, self.expected = linked, linked.program.expected
         self.sizes, self.shared_results = sizes, shared_results
-        program = linked._replayed(sizes, linked.gpu) if may_replay and linked.gpu is not None else linked.run
+        program = linked.replayed(sizes, linked.gpu) if may_replay and linked.gpu is not None else linked.run
         self.replay = program if isinstance(program, Replay) else None  # if it is replayed whole
         self.run = self.around(program)
 
     def around(self, run: Runnable, trusted: Collection[int] = ()) -> Runnable:
         """The arguments in the `trusted` places are not checked."""
-        if self.gpu is not None:
-            run = cuda.on_device(self.gpu, run)
+        run = self.linked.on_its_device(run)
         if expected := [each for each in self.expected if each.place not in trusted]:
             run = Conformed(run, expected, self.sizes)
         if self.shared_results:
