@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.harness import DEVICE, check_accuracy, randn, recording
+from tests.harness import DEVICE, check, check_accuracy, randn, recording
 from torchfuser import explain
 
 pytestmark = pytest.mark.quick
@@ -123,3 +123,21 @@ def test_the_counters_of_all_layers_share_the_last_launch(library_products):
 def test_a_counter_that_is_read_again_is_written_first(library_products):
     fn = lambda x, w, length: counting_layers(x, w, length, length.view(1), length) * length
     check_accuracy(fn, randn(9, 16), randn(16, 16), torch.tensor(2, device=DEVICE))
+
+
+@pytest.mark.parametrize("dims", [(1,), (0, 1), (-2, 0)])
+@pytest.mark.parametrize("keepdim", [False, True])
+def test_a_tiny_sum_joins_the_norm_after_it(dims, keepdim):
+    fn = lambda experts, weights: F.rms_norm((experts * weights).sum(dims, keepdim), (300,))
+    assert len(check_accuracy(fn, randn(2, 3, 300), randn(2, 3, 1)).launches) == 1
+
+
+def test_tiny_sums_of_signed_zeros_and_of_narrow_integers():
+    zeros, bytes_ = torch.full((3, 5), -0.0, device=DEVICE), torch.full((3, 5), 200, dtype=torch.uint8, device=DEVICE)
+    check(lambda x, n: (x.sum(0), n.sum(0), n.sum(1, dtype=torch.uint8), (n > 0).sum(0)), zeros, bytes_, exact=True)
+
+
+@pytest.mark.parametrize("shape", [(256, 384, 385), (4096, 128, 49)])
+def test_partial_sums_over_odd_columns_stay_small(shape):
+    report = explain(lambda x: x.sum(1), meta(*shape))
+    assert report.total_bytes <= 1.5 * report.floor_bytes

@@ -47,7 +47,9 @@ def in_chunks(merged: Accesses, live: int) -> tuple[Accesses, Tile] | None:
         return None
     warps = max(threads // WARP_THREADS, USUAL_WARPS)
     tile = Tile(max(threads * vector // length, 1), length, warps, whole=True, inner=True)
-    if tile.rows * tile.cols > context.most_lanes:
+    rows = context.estimate(product(factor.extent for factor in fusion.factors[:-1]))
+    leaves_sms_idle = tile.rows > 1 and rows < tile.rows * context.target.sms
+    if leaves_sms_idle or tile.rows * tile.cols > context.most_lanes:
         return None
     return Accesses(unrolled(fusion, col, length), context), tile
 

@@ -17,6 +17,8 @@ from torchfuser.schedulers.row_tile_sizes import TileChoice, warps_for
 from torchfuser.schedulers.row_tiles import merge, tiling
 
 MOST_COMBINED_IN_APPLY = 256  # partials that every program of the last phase may combine for itself
+DEFERRED_BYTES = 16  # that each deferred row adds to a result: two parts in float32, written and read
+MOST_DEFERRED_SHARE = 0.5  # of the bytes that are reduced. Narrow accesses cost no more than that
 MOST_LANES_IN_APPLY = 8192  # times its large operands, each of which takes a register in every lane
 
 
@@ -113,9 +115,11 @@ def deferring(fusion: Fusion, accesses: Accesses) -> tuple[Fusion, list[Axis], f
     tile = context.rules.column_bytes // accesses.itemsize
     unit = tile if leaves_many_idle(columns, tile) else accesses.width  # narrow rows should fill whole tiles
     together = unit // gcd(columns, unit)
-    while together > 1 and not divides(together, last.extent) and (columns * together // 2) % accesses.width == 0:
+    row_bytes = context.estimate(product(factor.extent for factor in over)) * accesses.itemsize
+    fits = lambda count: divides(count, last.extent) and count * DEFERRED_BYTES <= MOST_DEFERRED_SHARE * row_bytes
+    while together > 1 and not fits(together) and (columns * together // 2) % accesses.width == 0:
         together //= 2
-    if together == 1 or not divides(together, last.extent) or last.extent == together:
+    if together == 1 or not fits(together) or last.extent == together:
         return unchanged
     high, low = Axis(f"{last.name}_high", exact_quotient(last.extent, together)), Axis(f"{last.name}_low", together)
     order = [part for factor in order for part in ((high, low) if factor is last else (factor,))]

@@ -1,5 +1,6 @@
 """Reductions. The IR has sum, prod, max and min, and for variances mean and squares. An arg reduction is a pair."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -10,9 +11,12 @@ from torchfuser.ir.index import ZERO, flatten
 from torchfuser.ir.sizes import Size, product
 from torchfuser.ir.tensor import Coordinates, View
 from torchfuser.lowering.ops.pointwise import absolute, is_nan
+from torchfuser.lowering.products import MOST_WRITTEN_OUT
 from torchfuser.lowering.registry import Element, Op, aten, canonical_dim, lowers, static
 
 Dims: TypeAlias = Sequence[int] | int | None
+
+MOST_TINY_ELEMENTS = 1 << 16
 
 
 class Reduction:
@@ -32,6 +36,22 @@ class Reduction:
         if self.count == 0:
             return lambda at: identity(kind, element(at).dtype)
         return self.op.reduce(kind, self.x, self.dims, element).at
+
+    def is_tiny(self) -> bool:
+        """Of few terms, in a tensor so small that a kernel of its own would cost only its launch."""
+        elements = product(self.x.shape)
+        is_short = type(self.count) is int and 1 < self.count <= MOST_WRITTEN_OUT
+        return is_short and type(elements) is int and 0 < elements <= MOST_TINY_ELEMENTS
+
+    def written_out(self, element: Element) -> Element:
+        """Their sum as a formula, which a norm or a product can then take in."""
+
+        def total(at: Coordinates) -> Expr:
+            ranges = [[ZERO + n for n in range(size)] if dim in self.dims else [at[dim]] for dim, size in sizes]
+            return sum(map(element, itertools.product(*ranges)), identity("sum", element(at).dtype))
+
+        sizes = list(enumerate(self.x.shape))
+        return total
 
     def result(self, element: Element, which: int = 0) -> View:
         def at_input(at: Coordinates) -> Expr:
@@ -57,7 +77,9 @@ def _register(kind: str, *ops: Any, logical: bool = False) -> None:
     def lower(op: Op, x: View, dim: Dims = None, keepdim: bool = False, **_dtype: Any) -> View:
         reduction = Reduction(op, x, dim, empty_means_all=not logical)
         if not logical and op.dtype != torch.bool:
-            return reduction.result(reduction.of(kind, lambda at: accumulated(op.read(x, at))))
+            element = lambda at: accumulated(op.read(x, at))
+            is_formula = kind == "sum" and reduction.is_tiny()
+            return reduction.result(reduction.written_out(element) if is_formula else reduction.of(kind, element))
         any_or_all = "max" if kind in ("sum", "max") else "min"  # a count could wrap around to false
         extreme = reduction.of(any_or_all, lambda at: accumulated(op.read(x, at, torch.bool)))
         return reduction.result(lambda at: extreme(at) > 0)
