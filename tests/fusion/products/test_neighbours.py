@@ -260,6 +260,37 @@ def written_in_place(update, x, gain, w):
     return F.linear(rms(x, gain), w)
 
 
-@pytest.mark.parametrize("fn", [used_before, operand_written_between, written_in_place])
+def its_copy_is_used_before(update, x, gain, w):
+    stream = (x + update).tanh()
+    wide = stream.float()
+    squares = wide.pow(2).mean(-1, keepdim=True)
+    return F.linear((wide * squares.rsqrt()).to(x.dtype), w), stream, squares
+
+
+def a_user_reads_what_is_written_between(update, x, gain, w):
+    stream = (x + update).tanh()
+    wide = stream.float()
+    before = wide * gain
+    gain[:300] = 2
+    return F.linear((wide * gain).to(x.dtype), w), stream, before
+
+
+def too_long_to_copy(update, x, gain, w):
+    for _ in range(40):
+        x = (x + update).tanh()
+    return F.linear(x, w)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        used_before,
+        operand_written_between,
+        written_in_place,
+        its_copy_is_used_before,
+        a_user_reads_what_is_written_between,
+        too_long_to_copy,
+    ],
+)
 def test_a_residual_that_may_not_move(fn):
     generated(fn, *post_norm_args())

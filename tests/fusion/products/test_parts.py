@@ -54,6 +54,7 @@ def test_parts_of_dequantised_weights_with_a_result_that_is_returned_too():
     ("fn", "args"),
     [
         (lambda x, w, bias, residual: F.linear(x, w, bias) + residual, long_sums),  # no norm
+        (lambda x, w, bias, residual: (F.linear(x, w, bias) + residual).float().mean(), long_sums),
         (normed, lambda: long_sums(inner=515)),  # no count divides the terms
         (normed, lambda: long_sums(rows=3)),
     ],
@@ -91,6 +92,16 @@ def reads_the_heads_again(q, k, v, w, bias, residual):
     return normed(heads, w, bias, residual) * heads[..., :WIDTH]
 
 
+def adds_the_heads_as_a_bias(q, k, v, w, bias, residual):
+    heads = attend(q, k, v)[0]
+    return F.layer_norm(torch.addmm(heads[:, :WIDTH], heads, w.t()), (WIDTH,))
+
+
+def computes_the_bias_between(q, k, v, w, bias, residual):
+    heads = attend(q, k, v)
+    return normed(heads, w, bias.tanh(), residual)
+
+
 def writes_the_weight_between(q, k, v, w, bias, residual):
     heads = attend(q, k, v)
     w[0] = 1
@@ -113,6 +124,8 @@ def writes_the_values_between(q, k, v, w, bias, residual):
     [
         returns_the_heads,
         reads_the_heads_again,
+        adds_the_heads_as_a_bias,
+        computes_the_bias_between,
         writes_the_weight_between,
         computes_the_weight_between,
         writes_the_values_between,

@@ -104,7 +104,7 @@ class _Chooser:
             time_us, saved_us = self._generated_us(cut.region), self._generated_us(cut.before) if cut.before else 0.0
             if isinstance(time_us, float) and isinstance(saved_us, float):
                 read_us = self.flow.nbytes(cut.region.roots) / self.flow.context.target.bytes_per_us
-                time_us += read_us - saved_us
+                time_us = max(time_us - saved_us, 0.0) + read_us
                 yield Estimate(cut.whole, time_us, best.apart_us, 0.0, False, False, cut)
 
     def _is_clear_gain(self, estimate: Estimate) -> bool:

@@ -13,7 +13,7 @@ from functools import reduce as fold
 from math import log
 
 from torchfuser.fusion.partition import Group, Region
-from torchfuser.fusion.products.flow import Flow
+from torchfuser.fusion.products.flow import FEW_ROWS, Flow
 from torchfuser.fusion.products.growing import WINDOW
 from torchfuser.ir.expr import Expr, Reduce, reduce
 from torchfuser.ir.index import ZERO
@@ -67,18 +67,19 @@ def _goes_into_reduction(flow: Flow, result: Tensor) -> bool:
             continue
         if not isinstance(step, Tensor) or not flow.is_formula(step) or flow.elements(step) > flow.elements(result):
             return False
-        if step.reduced_axes:
-            return True
+        if step.reduced_axes:  # one with few results would be split, and take a second launch
+            return flow.elements(step) > FEW_ROWS
         reached.add(step)
     return False
 
 
 def _alone(flow: Flow, result: Tensor, proposed: Region) -> Region:
-    needed = {result}
+    members = flow.in_order([result])
+    needed = set(members)
     for tensor in reversed(proposed.tensors):
-        if tensor in needed:
+        if tensor in needed and tensor is not result:  # a bias is left to the next kernel
             needed.update(tensor.reads)
-    return Region([tensor for tensor in proposed.tensors if tensor in needed], {result}, flow.in_order([result]))
+    return Region([tensor for tensor in proposed.tensors if tensor in needed], {result}, members)
 
 
 def _counts_that_fill(flow: Flow, result: Tensor, inner: int) -> list[int]:
@@ -91,13 +92,15 @@ def _counts_that_fill(flow: Flow, result: Tensor, inner: int) -> list[int]:
 
 
 def _may_join(flow: Flow, before: Region, whole: Region) -> bool:
-    """Only the product reads that region's one result, and all else that it needs is there when that region runs."""
+    """Only the product's sums read that region's one result, and all else that they need is there when it runs."""
     operand, *more = before.roots
     if more or operand not in flow.place or operand not in whole.reads or operand in flow.returned:
         return False
-    between = flow.steps[flow.place[operand] : flow.place[whole.members[-1]]]
+    result = whole.members[-1]
+    between = flow.steps[flow.place[operand] : flow.place[result]]
     return (
-        set(flow.users[operand]) <= set(whole.members)
+        set(flow.users[operand]) == {result}
+        and operand not in result.reads
         and not any(isinstance(step, Call) for step in between)
         and flow.written.isdisjoint(whole.reads)
         and all(tensor is operand or tensor not in flow.place for tensor in whole.reads)

@@ -37,18 +37,23 @@ class Prologue:
             read = {operand for tensor in most for operand in tensor.reads} | factors
             if shared := [t for t in read - most - larger if self._may_move(t, most)]:
                 moved = max(shared, key=lambda tensor: (flow.elements(tensor), flow.place[tensor]))
-                found.insert(0, (self._copies(operands, operands, moved), {moved}))
+                copies = self._copies(operands, operands, moved)
+                if moved in copies and self._may_move(moved, copies):
+                    found.insert(0, (copies, {moved}))
         return found
 
     def _may_move(self, tensor: Tensor, copies: set[Tensor]) -> bool:
-        """Into the region, which is then the first to need it."""
+        """Into the region. All that it passes on the way is a formula, and if it depends on it, the region has it."""
         flow = self.flow
         if tensor not in flow.place or not self._may_copy(tensor) or tensor.reduced_axes or tensor.destination:
             return False
-        between = flow.steps[flow.place[tensor] : self.last]
-        others = [user for user in flow.users[tensor] if user not in copies and user not in self.members]
-        is_passable = all(step in self.members or flow.is_formula(step) for step in between)
-        return is_passable and all(flow.place[user] > self.last for user in others)
+        dependent = {tensor}
+        for step in flow.steps[flow.place[tensor] + 1 : self.last]:
+            if not isinstance(step, Tensor) or not (step in self.members or flow.is_formula(step)):
+                return False
+            if not dependent.isdisjoint(flow.reads(step)):
+                dependent.add(step)
+        return dependent - {tensor} <= copies | self.members
 
     def _plain_copies(self, tensor: Tensor) -> set[Tensor]:
         """Those that only repeat or widen what is in memory, as is done for grouped heads."""

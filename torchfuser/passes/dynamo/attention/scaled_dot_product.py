@@ -33,7 +33,7 @@ FEW_ROWS = 64  # the queries of all heads that share their keys. More would fill
 LIBRARY_TILE = 128  # queries, or keys
 SHORT = LIBRARY_TILE // 2
 WIDEST_HEAD = 128  # for which every GPU with tensor cores has room in one kernel
-WIDEST_DECODED_HEAD = 256  # the same, with few queries and no backward pass
+WIDEST_DECODED_HEAD = 256  # the same, for one small tile of rows and no backward pass
 ALIGNMENT = 8  # elements of 16 bits, which one access loads
 
 _replacing_math: ContextVar[bool] = ContextVar("torchfuser_replacing_math_attention", default=False)
@@ -110,9 +110,10 @@ def _gains(dtype: torch.dtype, query: Tensor, key: Tensor, value: Tensor, dropou
     if traced_sizes((*widths, *heads)) is None:
         return False
     # These guard on the heads' size and grouping, which a model never changes.
-    if not idles and not at_most(keys, SHORT) and not at_most(int(heads[0] // heads[1]) * queries, FEW_ROWS):
+    rows = int(heads[0] // heads[1]) * queries
+    if not idles and not at_most(keys, SHORT) and not at_most(rows, FEW_ROWS):
         return False
-    widest = WIDEST_DECODED_HEAD if decodes else WIDEST_HEAD
+    widest = WIDEST_DECODED_HEAD if decodes and at_most(rows, FEW_QUERIES) else WIDEST_HEAD
     return all(width <= widest and width % ALIGNMENT == 0 for width in map(int, widths))
 
 
