@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+import networkx
+
 from torchfuser.fusion.partition import SIBLING_SHARE, Region
 from torchfuser.fusion.products.flow import Flow
 from torchfuser.fusion.seeds import loads_of
@@ -56,7 +58,9 @@ def apart_us(region: Region, flow: Flow) -> tuple[float, float]:
         else:
             kernels[phase[tensor]].add(tensor)
 
-    for number, kernel in kernels.items():
+    norms = _with_reductions(kernels[0])  # which share no launch with the dequantising of a weight
+    kernels[0] -= norms
+    for number, kernel in [(0, norms), *kernels.items()]:
         # A cheap copy that other work needs too is computed either way.
         kernel = {t for t in kernel if t in region.members or all(user in phase for user in flow.users[t])}
         read = _bytes_read(kernel, flow)
@@ -87,6 +91,14 @@ def apart_us(region: Region, flow: Flow) -> tuple[float, float]:
             )
             shared += (1 - launches) * target.launch_us
     return total, shared
+
+
+def _with_reductions(tensors: set[Tensor]) -> set[Tensor]:
+    """Those that are connected to one."""
+    parts = networkx.utils.UnionFind()
+    for tensor in tensors:
+        parts.union(tensor, *tensors.intersection(tensor.reads))
+    return {tensor for part in parts.to_sets() if any(t.reduced_axes for t in part) for tensor in part}
 
 
 def _awaits_a_kernel(operand: Tensor, stored: list[Tensor], flow: Flow) -> bool:
