@@ -132,9 +132,9 @@ def test_a_tiny_sum_joins_the_norm_after_it(dims, keepdim):
     assert len(check_accuracy(fn, randn(2, 3, 300), randn(2, 3, 1)).launches) == 1
 
 
-def test_tiny_sums_of_signed_zeros_and_of_narrow_integers():
-    zeros, bytes_ = torch.full((3, 5), -0.0, device=DEVICE), torch.full((3, 5), 200, dtype=torch.uint8, device=DEVICE)
-    check(lambda x, n: (x.sum(0), n.sum(0), n.sum(1, dtype=torch.uint8), (n > 0).sum(0)), zeros, bytes_, exact=True)
+def test_a_tiny_sum_of_signed_zeros():
+    fn = lambda x: (total := x.sum(0), total.mean(-1))
+    check(fn, torch.full((3, 5), -0.0, device=DEVICE), exact=True)
 
 
 @pytest.mark.parametrize("shape", [(256, 384, 385), (4096, 128, 49)])

@@ -67,6 +67,8 @@ def columns_in_chunks(merged: Accesses, tile: Tile) -> tuple[Accesses, Tile] | N
     is_along_col = lambda node: isinstance(node, Load) and col in node.axes and row not in node.axes
     if tile.cols < threads or not any(map(is_along_col, fusion.nodes)):
         return None
+    if not merged.has_runs_of(2):  # each chunk would hold an address for each of its elements, and spill
+        return None
     length = min(col.extent & -col.extent, threads // 2)
     count = col.extent // length
     if not 1 < count <= MOST_UNROLLED or tile.rows * length < threads * merged.width:  # a vector for each thread

@@ -48,7 +48,13 @@ def test_results_follow_their_operands_as_in_eager(operands):
 def test_ops_with_a_layout_of_their_own(make):
     def fn(x, y):
         labels, first = (x > 0).long(), torch.arange(2, device=x.device)
-        moved = x.roll(1, 1), F.channel_shuffle(x, 2), x[..., ::2].index_fill(1, first, 1.0), F.one_hot(labels, 2)
+        moved = (
+            x.roll(1, 1),
+            x.roll((0, 1), (2, 3)),
+            F.channel_shuffle(x, 2),
+            x[..., ::2].index_fill(1, first, 1.0),
+            F.one_hot(labels, 2),
+        )
         losses = F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), reduction="none")
         return 2**x, F.logsigmoid(x), F.rrelu(x), *moved, losses, F.nll_loss(x, labels[:, 0], reduction="none")
 

@@ -150,6 +150,28 @@ def test_hooks_on_single_saved_tensors_rule_the_block_out():
         close(grad(loss, weights), grad(layers(x, weights), weights))
 
 
+@pytest.mark.parametrize("hooked", [slice(None), slice(-3, -2), slice(0, 4)])
+def test_hooks_on_single_saved_tensors_open_a_block(warm, hooked):
+    run, x, weights = warm
+    loss, packed = run(x, weights), []
+    assert has_block(loss)
+    for saved in loss.grad_fn._raw_saved_tensors[hooked]:
+        saved.register_hooks(lambda t: packed.append(t.dtype) or t.double(), torch.Tensor.float)
+    with pytest.raises(RuntimeError, match="hooks"):
+        loss.grad_fn._raw_saved_tensors[hooked][0].register_hooks(torch.clone, torch.clone)
+    assert set(packed) == {torch.float32}
+    close(grad(loss, weights), grad(layers(x, weights), weights))
+
+
+def test_saved_tensors_can_be_copied():
+    run, (x, weights) = compiled(), operands()
+    for _ in range(2):
+        loss = run(x, weights)
+        saved = loss.grad_fn.saved_tensors
+        assert all(map(torch.equal, copy.deepcopy(saved), saved))
+        grad(loss, weights)
+
+
 def test_compiled_autograd_may_take_over_at_any_step(warm):
     run, x, weights = warm
     for _ in range(2):

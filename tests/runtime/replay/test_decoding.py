@@ -8,7 +8,7 @@ import torch
 from tests import graph_stand_in
 from tests.harness import DEVICE
 
-TOKENS = 8
+TOKENS = 20  # a call's results on the CPU take turns among some addresses, which each need a graph or a copy
 SMALL = {
     **{"vocab_size": 99, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1},
     **{"num_attention_heads": 4, "num_key_value_heads": 2},
@@ -37,14 +37,14 @@ def test_sampled_tokens_have_eagers_logits(name, monkeypatch):
 
     run = torch.compile(step, backend="torchfuser", fullgraph=True)
     token, position = torch.zeros(2, 1, 1, dtype=torch.int64, device=DEVICE)
-    token = token.clone()
+    token, replayed = token.clone(), []
     with graph_stand_in.watching(monkeypatch) as graphs, torch.no_grad():
         for _ in range(TOKENS):
-            before = graphs.replayed
             drawn, logits = run(token, position, ours)
             want = step(token, position, eagers)[1]
             torch.testing.assert_close(logits, want)
             assert drawn.item() in want.topk(5).indices
             token.copy_(drawn)
             position += 1
-    assert graphs.replayed > before
+            replayed.append(graphs.replayed)
+    assert len(set(replayed[-8:])) >= 6

@@ -48,14 +48,16 @@ def wrap_saved_tensors(function: Any, wrap: Callable[[Method], Method]) -> None:
     context_class.saved_tensors = property(wrap(context_class.saved_tensors.__get__))
 
 
-def before_compiled_autograd(function: Any, prepare: Callable[[list[Any]], None]) -> None:
-    """`prepare` gets a context's SavedTensor objects. Compiled autograd asks for a key just before it collects them."""
-    key_of = function._compiled_autograd_key
+def wrap_raw_saved_tensors(function: Any, prepare: Callable[[Sequence[Any]], Sequence[Any]]) -> None:
+    """`prepare` gets a context's SavedTensor objects before a user or compiled autograd does."""
+    context_class, key_of = function._backward_cls, function._compiled_autograd_key
+    raw = context_class._raw_saved_tensors.__get__
 
-    def prepared_key(context: Any) -> Any:
-        prepare(context._raw_saved_tensors)
+    def prepared_key(context: Any) -> Any:  # compiled autograd asks for it just before it collects them in C++
+        prepare(raw(context))
         return key_of(context)
 
+    context_class._raw_saved_tensors = property(lambda context: prepare(raw(context)))
     function._compiled_autograd_key = staticmethod(prepared_key)
 
 

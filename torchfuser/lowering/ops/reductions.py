@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import torch
+from torch.fx import Node
 
 from torchfuser.ir.expr import Expr, apply, cast, compute_dtype, identity, position, size_value, where, widen
 from torchfuser.ir.index import ZERO, flatten
 from torchfuser.ir.sizes import Size, product
 from torchfuser.ir.tensor import Coordinates, View
+from torchfuser.lowering.fx_views import is_view
 from torchfuser.lowering.ops.pointwise import absolute, is_nan
 from torchfuser.lowering.products import MOST_WRITTEN_OUT
 from torchfuser.lowering.registry import Element, Op, aten, canonical_dim, lowers, static
@@ -17,6 +19,7 @@ from torchfuser.lowering.registry import Element, Op, aten, canonical_dim, lower
 Dims: TypeAlias = Sequence[int] | int | None
 
 MOST_TINY_ELEMENTS = 1 << 16
+MOST_FOLLOWED = 16  # ops after a tiny sum
 
 
 class Reduction:
@@ -44,7 +47,7 @@ class Reduction:
         return is_short and type(elements) is int and 0 < elements <= MOST_TINY_ELEMENTS
 
     def written_out(self, element: Element) -> Element:
-        """Their sum as a formula, which a norm or a product can then take in."""
+        """Their sum as a formula, which the kernel of a norm can then take in."""
 
         def total(at: Coordinates) -> Expr:
             ranges = [[ZERO + n for n in range(size)] if dim in self.dims else [at[dim]] for dim, size in sizes]
@@ -67,6 +70,24 @@ class Reduction:
         return lambda at: total(at) / cast(size_value(self.count), total(at).dtype)
 
 
+def _goes_into_norm(node: Node) -> bool:
+    """Through a few elementwise ops. Any other sum may share the kernel of the reductions before it or beside it."""
+    reached = [node]
+    for each in itertools.islice(reached, MOST_FOLLOWED):
+        for user in each.users:
+            if user.target in (aten.mean.dim, aten.var_mean.correction):
+                return True
+            keeps_elements = torch.Tag.pointwise in getattr(user.target, "tags", ()) or is_view(user)
+            if (keeps_elements or user.target is aten._to_copy.default) and _numel(user) == _numel(node):
+                reached.append(user)
+    return False
+
+
+def _numel(node: Node) -> int | None:
+    value = node.meta.get("val")
+    return value.numel() if isinstance(value, torch.Tensor) and type(value.numel()) is int else None
+
+
 def accumulated(value: Expr) -> Expr:
     """Triton reduces nothing narrower than 32 bits."""
     return widen(value) if value.dtype.is_floating_point or value.dtype.itemsize >= 4 else cast(value, torch.int32)
@@ -78,7 +99,7 @@ def _register(kind: str, *ops: Any, logical: bool = False) -> None:
         reduction = Reduction(op, x, dim, empty_means_all=not logical)
         if not logical and op.dtype != torch.bool:
             element = lambda at: accumulated(op.read(x, at))
-            is_formula = kind == "sum" and reduction.is_tiny()
+            is_formula = kind == "sum" and reduction.is_tiny() and _goes_into_norm(op.node)
             return reduction.result(reduction.written_out(element) if is_formula else reduction.of(kind, element))
         any_or_all = "max" if kind in ("sum", "max") else "min"  # a count could wrap around to false
         extreme = reduction.of(any_or_all, lambda at: accumulated(op.read(x, at, torch.bool)))

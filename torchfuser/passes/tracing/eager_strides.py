@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 from torch.utils._pytree import tree_leaves
 
 from torchfuser.compat.tracing.functionalization import (
@@ -80,9 +80,11 @@ def _log_sigmoid(result: Tensor, x: Tensor) -> Tensor:
 
 
 @lays_out(aten.roll.default)
-def _roll(result: Tensor, x: Tensor, _shifts: Any, dims: Sequence[int] = ()) -> Tensor:
-    """The CPU concatenates two slices."""
-    return in_the_operands_format(result, x) if x.is_cpu and dims else result.contiguous()
+def _roll(result: Tensor, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """The CPU concatenates two slices, and an empty one makes that contiguous."""
+    if not x.is_cpu or not dims or any(statically_known_true(n % x.size(dim) == 0) for n, dim in zip(shifts, dims)):
+        return result.contiguous()
+    return in_the_operands_format(result, x)
 
 
 def _is_strided(value: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from torchfuser.compat.autograd import compiled_function
 from torchfuser.runtime.boundary.gradients import accept_any_gradients
-from torchfuser.runtime.boundary.handover import open_blocks_for_compiled_autograd
+from torchfuser.runtime.boundary.handover import open_blocks_on_demand
 from torchfuser.runtime.boundary.overwritten import watch_saved_tensors
 
 
@@ -17,4 +17,4 @@ def extending_function() -> AbstractContextManager[None]:
 def _extend(function: Any) -> None:
     accept_any_gradients(function)
     watch_saved_tensors(function)
-    open_blocks_for_compiled_autograd(function)
+    open_blocks_on_demand(function)

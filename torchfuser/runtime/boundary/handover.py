@@ -5,9 +5,8 @@ offer there. The backward pass agrees if it is replayed whole too, since it then
 anyway. From then on the forward pass saves the block, and notes the agreement on it. Hooks always get each tensor.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import repeat
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -28,14 +27,20 @@ FEWEST_BUNDLED = 4  # buffers; fewer cost no more than a note does
 _NOTE = "torchfuser_handover"  # an attribute of a tensor
 
 
+class _Note:
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of its tensor has none."""
+        return type(None), ()
+
+
 @dataclass(frozen=True)
-class _Agreement:
+class _Agreement(_Note):
     bundle: Bundle
     replay: Replay  # of the backward pass
     backward: Runnable
 
 
-class _Offer:
+class _Offer(_Note):
     """Of a forward graph at one set of sizes."""
 
     def __init__(self, bundle: Bundle, forward: Runnable) -> None:
@@ -89,12 +94,12 @@ class Receiving:
 
     def __call__(self, args: list[Any]) -> Any:
         place = self.place
-        if not args or not hasattr(args[place], _NOTE):
-            noted = list(map(hasattr, args, repeat(_NOTE)))
-            if True not in noted:
+        note = getattr(args[place], _NOTE, None) if args else None
+        if note is None:
+            notes = list(map(getattr, args, repeat(_NOTE), repeat(None)))
+            if (note := next(filter(None, notes), None)) is None:
                 return self.sized_for(args).run(args)
-            place = self.place = noted.index(True)
-        note = getattr(args[place], _NOTE)
+            place = self.place = notes.index(note)
         return note.backward(args) if isinstance(note, _Agreement) else self._answer(note, place, args)
 
     def _answer(self, offer: _Offer, first: int, args: list[Any]) -> Any:
@@ -122,23 +127,33 @@ def _can_take(sized: Sized, replay: Replay, bundle: Bundle, places: list[int], a
     return all(is_as_traced(args[place], expected[place], sized.sizes) for place in places if place in expected)
 
 
-def open_blocks_for_compiled_autograd(function: Any) -> None:
-    """It traces the backward graph anew, and takes what was saved straight from autograd."""
-    compiled_function.before_compiled_autograd(function, _open_block)
+def open_blocks_on_demand(function: Any) -> None:
+    """For whoever takes saved tensors one by one: to give them hooks, or to trace the backward graph anew."""
+    compiled_function.wrap_raw_saved_tensors(function, _opened)
 
 
-def _open_block(saved: list[Any]) -> None:
+class _Member:
+    """What autograd holds in the block's place once that is opened. It takes hooks as a saved tensor does."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.data: Any = tensor
+        self.unpack_hook: Callable[[Any], torch.Tensor] | None = None
+
+    def register_hooks(self, pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:
+        if self.unpack_hook:
+            raise RuntimeError("this saved tensor has hooks already, and only one pair is allowed")
+        with torch.no_grad():
+            self.data, self.unpack_hook = pack(self.data), unpack
+
+    def unpacked(self) -> torch.Tensor:
+        return self.unpack_hook(self.data) if self.unpack_hook else self.data
+
+
+def _opened(saved: Sequence[Any]) -> tuple[Any, ...]:
     """Hooks are the only way to replace a saved tensor."""
     holders = [each for each in saved if isinstance(getattr(each.data, _NOTE, None), _Agreement)]
     if holders:
         block = holders[0].data
-        for holder, member in zip(holders, getattr(block, _NOTE).bundle.members_in(block), strict=True):
-            holder.register_hooks(partial(_replaced_by, member), _as_it_is)
-
-
-def _replaced_by(member: torch.Tensor, _block: torch.Tensor) -> torch.Tensor:
-    return member
-
-
-def _as_it_is(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor
+        for holder, tensor in zip(holders, getattr(block, _NOTE).bundle.members_in(block), strict=True):
+            holder.register_hooks(lambda _block, tensor=tensor: _Member(tensor), _Member.unpacked)
+    return tuple(each.data if isinstance(each.data, _Member) else each for each in saved)
