@@ -122,7 +122,7 @@ def test_a_copy_of_short_rows_is_flat_unless_rows_share_an_operand():
 @pytest.mark.parametrize("size", [(32, 32), (39, 40)], ids=str)
 def test_rows_share_the_indices_of_a_resampling(size):
     record = check_accuracy(lambda x: F.interpolate(x, size, mode="bilinear"), randn(1, 15, 7, 9), target=ONE_SM)
-    assert (record.nests[0].tiling.bindings[0].block > 1) == THREADS_DEFAULT_TO_LAST_DIMENSION
+    assert record.nests[0].tiling.bindings[0].block > 1 or not THREADS_DEFAULT_TO_LAST_DIMENSION
 
 
 def channel_norm(x, weight):

@@ -294,3 +294,14 @@ def too_long_to_copy(update, x, gain, w):
 )
 def test_a_residual_that_may_not_move(fn):
     generated(fn, *post_norm_args())
+
+
+def test_a_norm_before_attention_to_one_key():
+    """Its scores are plain sums, so their kernel has no matrix."""
+
+    def fn(x, gain, key, value):
+        query = rms(x.softmax(-1) * 30, gain)
+        heads = F.scaled_dot_product_attention(query.view(1, 3, 1, 96), key, value)
+        return heads, query
+
+    generated(fn, half(1, 288), half(288), half(1, 3, 1, 96), half(1, 3, 1, 96))

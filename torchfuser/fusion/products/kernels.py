@@ -141,6 +141,8 @@ def _kernels(region: Region, context: Context) -> tuple[list[_Kernel], list[Cut]
         if len(fusion.nodes) > MOST_NODES:
             raise Refusal("one kernel would be too large for its registers")
         kernel = _Kernel(list(results), computed, fusion, context)
+        if not kernel.work and len(fusion.reduced) > 1:  # other schedulers would take their axes for one matrix's
+            raise Refusal("it has no product of a matrix, and reduces different axes", Code.DIFFERENT_REDUCED_AXES)
         assert kernel.time_us > 0
         return kernel
 
