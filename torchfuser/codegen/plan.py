@@ -99,6 +99,10 @@ class GroupPlan:
     renamed: dict[Tensor, Tensor] = field(default_factory=dict)  # from the equal group that was planned first
 
 
+def steps_of(stages: Iterable[GroupPlan | Call]) -> list[Launch | Call]:
+    return [step for stage in stages for step in ([stage] if isinstance(stage, Call) else stage.launches)]
+
+
 @dataclass
 class Plan:
     graph: Graph

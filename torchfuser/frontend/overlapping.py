@@ -14,7 +14,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from torchfuser.codegen.plan import GroupPlan, Launch, Plan
+from torchfuser.codegen.plan import GroupPlan, Launch, Plan, steps_of
 from torchfuser.codegen.triton.kernel import Kernel, generate
 from torchfuser.ir.tensor import Call
 from torchfuser.nest.prefetching import overlapped
@@ -50,5 +50,4 @@ def overlapping(plan: Plan) -> Plan:
         else stage
         for stage in plan.stages
     ]
-    steps = [step for stage in stages for step in (stage.launches if isinstance(stage, GroupPlan) else [stage])]
-    return replace(plan, stages=stages, steps=steps)
+    return replace(plan, stages=stages, steps=steps_of(stages))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
-from torchfuser.codegen.plan import GroupPlan, Launch, Plan, origins_of
+from torchfuser.codegen.plan import GroupPlan, Launch, Plan, origins_of, steps_of
 from torchfuser.codegen.triton.kernel import Kernel, generate
 from torchfuser.codegen.triton.shared_memory import most_shared_bytes, with_smaller_tiles
 from torchfuser.errors import CompilerBug, compiling
@@ -64,8 +64,7 @@ def make_plan(graph: Graph, partitioned: Sequence[Group | Call], context: Contex
             with compiling("scheduling a fusion group", origins_of(step.tensors)[0].line):
                 planned[structure] = tensors, _plan_without_spills(step, context, binaries)
             stages.append(planned[structure][1])
-    steps = [step for stage in stages for step in ([stage] if isinstance(stage, Call) else stage.launches)]
-    return Plan(graph, context, stages, steps)
+    return Plan(graph, context, stages, steps_of(stages))
 
 
 def _plan_without_spills(group: Group, context: Context, binaries: Binaries) -> GroupPlan:

@@ -158,6 +158,8 @@ class ProductWriter(TritonWriter):
         A left operand that is computed from bytes is then read in whole vectors. The right one must follow, through
         registers, which pays only if it is small.
         """
+        if not self.has_tensor_cores or self.capability > WARPGROUP_CAPABILITY:
+            return None
         left, right = (list(self.shapes[operand].items()) for operand in (dot.left, dot.right))
         (_, rows), (_, columns) = left[0], right[0]
         if left[1] != right[1] or left[1][0] != summed or left[1][1] < DEALT_TERMS or columns > MOST_DEALT_COLUMNS:
@@ -167,7 +169,5 @@ class ProductWriter(TritonWriter):
             load.dtype.itemsize == 1 and any(axis in dot.over and step == 1 for axis, step in load.offset.terms)
         )
         if dot.left.dtype.itemsize != 2 or nodes_of(Dot, [dot.left]) or not any(map(is_along_bytes, loads)):
-            return None
-        if not self.has_tensor_cores or self.capability > WARPGROUP_CAPABILITY:
             return None
         return 2 if self.capability == WARPGROUP_CAPABILITY and rows >= WARPGROUP_ROWS else 4

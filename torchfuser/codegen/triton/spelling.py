@@ -23,13 +23,13 @@ HELPERS = {
     **waits.TEAM_HELPERS,
     # tl.max and tl.min skip NaN.
     "maximum": "def maximum(a, b):\n    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
+    "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
+    "multiply": "def multiply(a, b):\n    return a * b\n",
     # Tensor cores give each run of a row to the next of four threads. After this, one thread's runs were neighbours.
     "dealt_out": """def dealt_out(x, run: tl.constexpr):
     by_thread = tl.reshape(x, [x.shape[0], x.shape[1] // 64, 4, 16 // run, run])
     return tl.reshape(tl.permute(by_thread, (0, 1, 3, 2, 4)), x.shape)
 """,
-    "minimum": "def minimum(a, b):\n    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)\n",
-    "multiply": "def multiply(a, b):\n    return a * b\n",
     "philox": """def philox(seed, stream, block):
     low = block.to(tl.uint32)
     zero = low * 0

@@ -83,11 +83,13 @@ def _alone(flow: Flow, result: Tensor, proposed: Region) -> Region:
 
 
 def _counts_that_fill(flow: Flow, result: Tensor, inner: int) -> list[int]:
-    """Those that come nearest to a program for each SM."""
+    """Those that come nearest to a program for every second SM."""
     batch, rows, _, columns = map(flow.context.estimate, flow.product_of(result).sizes)
     wanted = flow.context.target.sms / (batch * ceil_div(rows, USUAL_TILE[0]) * ceil_div(columns, USUAL_TILE[1]))
-    counts = [count for count in range(2, MOST_PARTS + 1) if inner % (count * TERMS_PER_STEP) == 0]
-    counts = [count for count in counts if count <= max(wanted, 2 if wanted > 1 else 0)]
+    if wanted <= 1:
+        return []
+    most = min(max(int(wanted), 2), MOST_PARTS)
+    counts = [count for count in range(2, most + 1) if inner % (count * TERMS_PER_STEP) == 0]
     return sorted(counts, key=lambda count: abs(log(2 * count / wanted)))[:TRIED_COUNTS]
 
 

@@ -50,10 +50,10 @@ class Reduction:
         """Their sum as a formula, which the kernel of a norm can then take in."""
 
         def total(at: Coordinates) -> Expr:
+            sizes = enumerate(self.x.shape)
             ranges = [[ZERO + n for n in range(size)] if dim in self.dims else [at[dim]] for dim, size in sizes]
             return sum(map(element, itertools.product(*ranges)), identity("sum", element(at).dtype))
 
-        sizes = list(enumerate(self.x.shape))
         return total
 
     def result(self, element: Element, which: int = 0) -> View:
